@@ -1,0 +1,112 @@
+"""Running an encoder over a tensor, a data set or image files, one batch at a time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from tqdm.auto import tqdm
+
+from fewshot._checks import check_embeddings, check_integers, kind
+
+Device = torch.device | str | int | None
+
+
+def device_of(module: nn.Module) -> torch.device | None:
+    """Return where a module's tensors are, or ``None`` if it has none."""
+    return next((t.device for t in chain(module.parameters(), module.buffers())), None)
+
+
+def move(inputs: Any, device: Device) -> Any:
+    """Move a tensor, or the tensors in a container, to ``device``."""
+    return inputs if device is None else tree_map_only(Tensor, lambda t: t.to(device), inputs)
+
+
+@contextmanager
+def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Enter train mode, or eval mode without gradients; then put each submodule's mode back."""
+    modes = [(m, m.training) for m in module.modules()]
+    module.train(training)
+    try:
+        with torch.set_grad_enabled(training):
+            yield
+    finally:
+        for submodule, mode in modes:
+            submodule.training = mode
+
+
+def encode(encoder: nn.Module | None, inputs: Any) -> Tensor:
+    """Return the checked ``(B, D)`` embeddings of one batch."""
+    if encoder is None:
+        return check_embeddings(inputs, "without an encoder, inputs")
+    try:
+        output = encoder(inputs)
+    except RuntimeError as error:
+        if isinstance(inputs, Tensor) and inputs.dtype == torch.uint8:
+            raise TypeError("the encoder failed on uint8 inputs; use .float() / 255") from error
+        raise
+    embeddings = check_embeddings(output, "the encoder's output")
+    if isinstance(inputs, Tensor) and inputs.shape[0] != embeddings.shape[0]:
+        raise ValueError(
+            f"the encoder made {len(embeddings)} rows from inputs of shape {tuple(inputs.shape)}; "
+            "inputs need a batch axis first, so add one to a single item with [None]"
+        )
+    return embeddings
+
+
+def as_items(data: Any) -> Any:
+    """Return ``data`` as a tensor or as something with a length and items."""
+    if isinstance(data, np.ndarray) and data.dtype.kind in "biuf":
+        return torch.from_numpy(np.array(data, order="C"))
+    if isinstance(data, str | os.PathLike | Image.Image):
+        raise TypeError(f"expected a batch, got {kind(data)}; put a single item in a list")
+    if isinstance(data, DataLoader | IterableDataset | dict) or not hasattr(data, "__len__"):
+        raise TypeError(
+            f"expected a tensor, a list or a map-style data set, got {kind(data)}; "
+            "for a DataLoader, pass its .dataset"
+        )
+    return data
+
+
+def batches(
+    data: Any, batch_size: int, encoder: nn.Module | None, progress: bool
+) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each batch of inputs, with its labels if the items are ``(input, label)`` pairs.
+
+    Paths and Pillow images go through the encoder's ``preprocess``, if it has one.
+    """
+    check_integers(1, batch_size=batch_size)
+    preprocess = getattr(encoder, "preprocess", None)
+    with tqdm(total=len(data), desc="embedding", disable=not progress, leave=False) as bar:
+        for start in range(0, len(data), batch_size):
+            stop = min(start + batch_size, len(data))
+            if isinstance(data, Tensor):
+                yield data[start:stop], []
+            else:
+                pairs = [_pair(data, i, preprocess) for i in range(start, stop)]
+                inputs = default_collate([pair[0] for pair in pairs])
+                yield inputs, [pair[1] for pair in pairs if len(pair) > 1]
+            bar.update(stop - start)
+
+
+def _pair(data: Any, index: int, preprocess: Any) -> tuple[Any, ...]:
+    item = data[index]
+    is_pair = isinstance(item, tuple) or (isinstance(item, list) and isinstance(data, Dataset))
+    first, *rest = item if is_pair else (item,)
+    if preprocess is not None and isinstance(first, str | os.PathLike | Image.Image):
+        first = preprocess(first)
+    elif isinstance(first, os.PathLike | Image.Image):
+        raise TypeError(
+            "the encoder has no preprocessing for image files; "
+            "set encoder.preprocess = datasets.Preprocess(size=...), or pass tensors"
+        )
+    elif isinstance(first, list):
+        first = torch.tensor(first)
+    return first, *rest[:1]

@@ -1,0 +1,54 @@
+"""The labels of any data set."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+
+def labels_of(dataset: Any) -> list[Any]:
+    """Return one label per item, looking through ``Subset`` and ``ConcatDataset``.
+
+    No image is decoded if the data set lists its labels as ``targets`` or ``labels``, or in one
+    of torchvision's other ways. Otherwise, or if it has a ``target_transform``, each item is
+    read once. Equal labels in the parts of a ``ConcatDataset`` are one class.
+
+    Example:
+        >>> from torch.utils.data import Subset, TensorDataset
+        >>> dataset = TensorDataset(torch.rand(4, 2), torch.tensor([5, 6, 7, 8]))
+        >>> labels_of(Subset(dataset, [3, 0]))
+        [8, 5]
+    """
+    if isinstance(dataset, Subset):
+        labels = labels_of(dataset.dataset)
+        return [labels[i] for i in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        return [label for part in dataset.datasets for label in labels_of(part)]
+    if isinstance(dataset, TensorDataset) and len(dataset.tensors) > 1:
+        return dataset.tensors[1].tolist()
+    if getattr(dataset, "target_transform", None) is None:
+        for name in (
+            "targets",
+            "labels",
+            "_labels",
+            "samples",
+            "_samples",
+            "_flat_character_images",
+        ):
+            listed = getattr(dataset, name, None)
+            if listed is not None and hasattr(listed, "__len__") and len(listed) == len(dataset):
+                listed = listed.tolist() if hasattr(listed, "tolist") else list(listed)
+                if name.endswith(("targets", "labels")):
+                    return list(listed)
+                if all(isinstance(pair, tuple) and len(pair) == 2 for pair in listed):
+                    return [label for _, label in listed]
+    return [_label(dataset[i]) for i in range(len(dataset))]
+
+
+def _label(item: Any) -> Any:
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise TypeError(
+            "cannot find the labels: give the data set a `targets` attribute, "
+            "or make its items (input, label) pairs"
+        )
+    return item[1].tolist() if isinstance(item[1], Tensor) else item[1]

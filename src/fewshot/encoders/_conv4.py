@@ -1,0 +1,50 @@
+"""The four-block encoder of the paper."""
+
+from torch import Tensor, nn
+
+from fewshot._checks import check_integers
+from fewshot._images import check_images
+from fewshot.encoders._fast import run_blocks
+
+
+class Conv4Encoder(nn.Module):
+    """Four blocks of 3x3 convolution, batch norm, ReLU and 2x2 max-pool, then flatten.
+
+    Maps ``(B, C, H, W)`` to ``(B, D)`` with ``D = out_channels * (H // 16) * (W // 16)``: by
+    default 64 at 28 px, 256 at 32 px and 1600 at 84 px. Pixels are not rescaled.
+
+    ``blocks`` holds ordinary modules, which may be frozen, hooked or replaced. A block that is
+    still as built is computed in a faster order that gives the same result.
+
+    Args:
+        in_channels: ``C``, 1 for grey images and 3 for colour.
+        hidden_channels: Width of the first three blocks.
+        out_channels: Width of the last block.
+
+    Example:
+        >>> Conv4Encoder(in_channels=1)(torch.rand(8, 1, 28, 28)).shape
+        torch.Size([8, 64])
+    """
+
+    def __init__(
+        self, in_channels: int = 3, hidden_channels: int = 64, out_channels: int = 64
+    ) -> None:
+        super().__init__()
+        self._arguments = {
+            "in_channels": in_channels,
+            "hidden_channels": hidden_channels,
+            "out_channels": out_channels,
+        }
+        check_integers(1, **self._arguments)
+        widths = [in_channels, *[hidden_channels] * 3, out_channels]
+        self.blocks = nn.Sequential()
+        for before, after in zip(widths, widths[1:], strict=False):
+            convolution = nn.Conv2d(before, after, kernel_size=3, padding=1)
+            self.blocks.append(
+                nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
+            )
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Embed ``(B, C, H, W)`` images as ``(B, D)``."""
+        check_images(images, getattr(self.blocks[0][0], "in_channels", None), min_side=16)
+        return run_blocks(self.blocks, images).flatten(1)

@@ -1,0 +1,93 @@
+"""The prototypical loss, for a user's own training loop."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewshot._checks import check_embeddings, check_integers, check_scale, check_shapes
+from fewshot._geometry import full_precision, squared_distances, unit, widen
+
+__all__ = ["LossOutput", "prototypical_loss"]
+
+
+class LossOutput(NamedTuple):
+    """The mean loss and the share of right answers over the queries, as 0-d tensors."""
+
+    loss: Tensor
+    accuracy: Tensor
+
+
+def prototypical_loss(
+    embeddings: Tensor,
+    targets: Tensor,
+    n_support: int,
+    *,
+    scale: float | Tensor = 1.0,
+    normalize: bool = False,
+) -> LossOutput:
+    r"""Classify an episode's queries by their distance to its class prototypes.
+
+    The first ``n_support`` rows of each label, in batch order, are its support, and their mean
+    is its prototype :math:`c_n`. All other rows are queries. The loss is the mean over queries of
+    :math:`-\log \mathrm{softmax}_n(-s \lVert q - c_n \rVert^2)` at the true class, computed in
+    at least float32, also under autocast.
+
+    Args:
+        embeddings: ``(B, D)``, floating point.
+        targets: ``(B,)`` integers of any value, in any order. Leave them on the CPU to spare a
+            GPU from waiting while they are checked.
+        n_support: Support rows per class.
+        scale: :math:`s`, a number or a learned tensor.
+        normalize: Put all rows on the unit sphere first.
+
+    Returns:
+        ``(loss, accuracy)``, on the device of ``embeddings``.
+
+    Example:
+        >>> embeddings = torch.tensor([[0.0], [2.0], [0.5], [1.5]])
+        >>> prototypical_loss(embeddings, torch.tensor([7, 3, 7, 3]), n_support=1)
+        LossOutput(loss=tensor(0.1269), accuracy=tensor(1.))
+    """
+    check_embeddings(embeddings)
+    check_shapes(embeddings=(embeddings, "B D"), targets=(targets, "B"))
+    check_integers(1, n_support=n_support)
+    check_scale(scale)
+    n_way, order, answers = _group(targets, n_support)
+    with full_precision(embeddings.device):
+        rows = widen(embeddings).index_select(0, order.to(embeddings.device))
+        rows = unit(rows) if normalize else rows
+        rows = rows - rows[: n_way * n_support].detach().mean(0)
+        support, query = rows.split([n_way * n_support, len(answers)])
+        centres = support.unflatten(0, (n_way, n_support)).mean(1)
+        return _score(-scale * squared_distances(query, centres), answers.to(embeddings.device))
+
+
+def _score(logits: Tensor, answers: Tensor) -> LossOutput:
+    """Score ``(Q, N)`` logits against ``(Q,)`` columns."""
+    accuracy = (logits.detach().max(1).indices == answers).to(logits.dtype).mean()
+    return LossOutput(F.cross_entropy(logits, answers), accuracy)
+
+
+def _group(targets: Tensor, n_support: int) -> tuple[int, Tensor, Tensor]:
+    """Return the number of classes, the rows as supports then queries, and each query's class."""
+    if targets.is_floating_point() or targets.is_complex():
+        raise TypeError(f"targets must be integers, got {targets.dtype}; use targets.long()")
+    ordered, order = targets.cpu().long().sort(stable=True)
+    labels, column, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+    if len(labels) < 2:
+        raise ValueError(
+            f"an episode needs at least 2 classes, but targets has {len(labels)}; "
+            "draw batches with EpisodicSampler and n_way of 2 or more"
+        )
+    fewest, which = counts.min(0)
+    if fewest <= n_support:
+        raise ValueError(
+            f"class {int(labels[which])} has {int(fewest)} rows, which leaves no query after "
+            f"n_support={n_support}; lower n_support, or draw batches with EpisodicSampler"
+        )
+    is_query = (
+        torch.arange(len(order), device="cpu") >= (counts.cumsum(0) - counts + n_support)[column]
+    )
+    return len(labels), torch.cat([order[~is_query], order[is_query]]), column[is_query]

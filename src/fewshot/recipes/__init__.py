@@ -1,0 +1,6 @@
+"""Named, complete experiments: small JSON files to run, copy and change."""
+
+from fewshot.recipes._recipe import Recipe, Task, load, names
+from fewshot.recipes._run import Result, run
+
+__all__ = ["Recipe", "Result", "Task", "load", "names", "run"]

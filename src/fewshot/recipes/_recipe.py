@@ -1,0 +1,132 @@
+"""A recipe as data, and its JSON form."""
+
+import difflib
+import json
+from collections.abc import Iterable
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from fewshot._checks import check_integers
+from fewshot._files import PathLike
+from fewshot.recipes._parts import DATASETS, HEADS
+from fewshot.training import Augment, TrainConfig
+
+_BUILT_IN = Path(__file__).parent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One test at the end of a recipe. ``published`` is a fraction; see :func:`fewshot.evaluate`."""
+
+    n_way: int
+    n_support: int
+    n_query: int
+    n_episodes: int = 2000
+    published: float | None = None
+
+    def __post_init__(self) -> None:
+        check_integers(2, n_way=self.n_way)
+        check_integers(
+            1, n_support=self.n_support, n_query=self.n_query, n_episodes=self.n_episodes
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A complete experiment. Its JSON form has the same keys.
+
+    Args:
+        description: One line.
+        dataset: ``"glyphs"``, ``"omniglot"``, ``"cifar-fs"``, ``"mini-imagenet"``, or
+            ``"folder"`` for your own images, which are split by class.
+        size: Side of the images. By default the data set's usual one.
+        train_split: The split to train on.
+        val_split: The split that chooses the checkpoint; with ``None`` the last is kept.
+        test_split: The split that ``tests`` are drawn from.
+        mirror: For Omniglot, train on mirror images as further classes.
+        encoder: ``"conv4"``, ``"resnet12"``, or an encoder to fine-tune: a run's folder, a
+            Hugging Face model id or a local model folder.
+        encoder_options: Further arguments of ``"conv4"`` or ``"resnet12"``.
+        head: The name of a differentiable head.
+        config: How to train.
+        tests: What to measure at the end.
+    """
+
+    description: str = ""
+    dataset: str
+    size: int | None = None
+    train_split: str = "train"
+    val_split: str | None = "val"
+    test_split: str = "test"
+    mirror: bool = False
+    encoder: str = "conv4"
+    encoder_options: dict[str, Any] = field(default_factory=dict)
+    head: str = "prototypes"
+    config: TrainConfig
+    tests: tuple[Task, ...]
+
+    def __post_init__(self) -> None:
+        _check_choice("dataset", self.dataset, DATASETS)
+        _check_choice("head", self.head, HEADS)
+        if self.mirror and self.dataset != "omniglot":
+            raise ValueError("mirror is for the omniglot data set; use augment's flip instead")
+        if not self.tests:
+            raise ValueError("tests is empty; give at least one n_way, n_support and n_query")
+
+
+def names() -> list[str]:
+    """List the built-in recipes."""
+    return sorted(path.stem for path in _BUILT_IN.glob("*.json"))
+
+
+def load(source: PathLike) -> Recipe:
+    """Return a built-in recipe by its name, or read one from a JSON file.
+
+    Example:
+        >>> load("omniglot-1shot").config.n_way
+        60
+    """
+    path = recipe_file(source)
+    try:
+        return from_json(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is not a valid recipe: {error}") from None
+
+
+def recipe_file(source: PathLike) -> Path:
+    """Return the file behind a recipe's name or path."""
+    if not Path(source).is_file() or str(source) in names():
+        _check_choice("recipe", str(source), names())
+        return _BUILT_IN / f"{source}.json"
+    return Path(source)
+
+
+def from_json(values: Any) -> Recipe:
+    """Build a recipe from its JSON form."""
+    values = _checked(Recipe, values)
+    config = _checked(TrainConfig, values["config"])
+    if config.get("augment") is not None:
+        config["augment"] = Augment(**_checked(Augment, config["augment"]))
+    tests = tuple(Task(**_checked(Task, test)) for test in values["tests"])
+    return Recipe(**values | {"config": TrainConfig(**config), "tests": tests})
+
+
+def _checked(cls: Any, values: Any) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise TypeError(f"expected an object with the keys of {cls.__name__}, got {values!r}")
+    for key in values:
+        _check_choice("key", key, [f.name for f in fields(cls)])
+    for f in fields(cls):
+        if f.name not in values and f.default is MISSING and f.default_factory is MISSING:
+            raise ValueError(f"the key {f.name!r} is missing")
+        if f.type in (bool, str) and not isinstance(values.get(f.name, f.type()), f.type):
+            raise TypeError(f"{f.name} must be a {f.type.__name__}, got {values[f.name]!r}")
+    return dict(values)
+
+
+def _check_choice(what: str, value: str, choices: Iterable[str]) -> None:
+    if value not in choices:
+        close = difflib.get_close_matches(value, choices, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+        raise ValueError(f"there is no {what} {value!r}; {hint}")

@@ -1,0 +1,81 @@
+"""Getting each step's episode to the device."""
+
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from fewshot._episodes import Episodes, generator
+from fewshot.datasets import labels_of
+from fewshot.datasets._memory import ImageSet
+from fewshot.training._config import TrainConfig
+
+
+class Feed(Dataset[Any]):
+    """Item ``step`` is that step's episode: its indices if the data is preloaded, else its inputs.
+
+    An episode, and torch's random numbers while it loads, depend only on the seed and its
+    position. So neither workers nor resuming change what a step sees.
+    """
+
+    def __init__(
+        self, dataset: Any, config: TrainConfig, device: torch.device, rank: int, world_size: int
+    ) -> None:
+        self.episodes = Episodes(labels_of(dataset), config.n_way, config.n_support, config.n_query)
+        self._dataset, self._config, self._device = dataset, config, device
+        self._rank, self._world_size = rank, world_size
+        self._take = _preload(dataset, device) if config.preload else None
+
+    def seed(self, step: int, purpose: int = 0) -> int:
+        """Return a seed of this rank and step."""
+        position = step * self._world_size + self._rank
+        return int(generator(self._config.seed, position, purpose, 0).integers(2**62))
+
+    def __getitem__(self, step: int) -> Any:
+        indices = self.episodes.episode(self._config.seed, 0, step * self._world_size + self._rank)
+        if self._take is not None:
+            return torch.from_numpy(indices)
+        torch.default_generator.manual_seed(self.seed(step, purpose=1))
+        return default_collate([self._dataset[i][0] for i in indices.tolist()])
+
+    def stream(self, start: int) -> Iterator[Any]:
+        """Yield the items from step ``start`` on, on the device, without waiting for it."""
+        steps, cuda = range(start, self._config.n_episodes), self._device.type == "cuda"
+        items: Any
+        if self._take is not None:
+            items = (self[step].pin_memory() if cuda else self[step] for step in steps)
+        else:
+            items = DataLoader(
+                self,
+                batch_size=None,
+                sampler=steps,
+                num_workers=self._config.num_workers,
+                pin_memory=cuda,
+                worker_init_fn=_ignore_ctrl_c,
+            )
+        for item in items:
+            yield tree_map_only(Tensor, lambda t: t.to(self._device, non_blocking=cuda), item)
+
+    def inputs(self, item: Any) -> Any:
+        """Turn an item of :meth:`stream` into the encoder's input."""
+        return item if self._take is None else self._take(item)
+
+
+def _preload(dataset: Any, device: torch.device) -> Callable[[Tensor], Tensor] | None:
+    # A subclass with a __getitem__ of its own must be asked for its items.
+    getitem = type(dataset).__getitem__
+    if getitem is ImageSet.__getitem__:
+        return ImageSet._on(dataset, device)
+    if getitem is TensorDataset.__getitem__:
+        inputs: Tensor = dataset.tensors[0].to(device)
+        return lambda indices: inputs.index_select(0, indices)
+    return None
+
+
+def _ignore_ctrl_c(worker: int) -> None:
+    """Keep workers alive until the main process has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
