@@ -1,6 +1,7 @@
 """Running an encoder over a tensor, a data set or image files, one batch at a time."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -12,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from fewshot._checks import check_embeddings, check_integers, kind
 
@@ -75,38 +76,38 @@ def as_items(data: Any) -> Any:
     return data
 
 
-def batches(
-    data: Any, batch_size: int, encoder: nn.Module | None, progress: bool
-) -> Iterator[tuple[Any, list[Any]]]:
-    """Yield each batch of inputs, with its labels if the items are ``(input, label)`` pairs.
+def batches(data: Any, batch_size: int, encoder: nn.Module | None, progress: bool) -> Iterator[Any]:
+    """Yield batches of inputs. Of an ``(input, label)`` item, the input is taken.
 
     Paths and Pillow images go through the encoder's ``preprocess``, if it has one.
     """
     check_integers(1, batch_size=batch_size)
     preprocess = getattr(encoder, "preprocess", None)
-    with tqdm(total=len(data), desc="embedding", disable=not progress, leave=False) as bar:
+    with progress_bar("embedding", len(data), progress) as bar:
         for start in range(0, len(data), batch_size):
             stop = min(start + batch_size, len(data))
             if isinstance(data, Tensor):
-                yield data[start:stop], []
+                yield data[start:stop]
             else:
-                pairs = [_pair(data, i, preprocess) for i in range(start, stop)]
-                inputs = default_collate([pair[0] for pair in pairs])
-                yield inputs, [pair[1] for pair in pairs if len(pair) > 1]
+                yield default_collate([_input(data, i, preprocess) for i in range(start, stop)])
             bar.update(stop - start)
 
 
-def _pair(data: Any, index: int, preprocess: Any) -> tuple[Any, ...]:
+def progress_bar(name: str, total: int, shown: bool, done: int = 0) -> "tqdm[Any]":
+    """Return a bar on stderr, which seldom redraws if that is a log file."""
+    interval = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10
+    return tqdm(desc=name, total=total, initial=done, disable=not shown, mininterval=interval)
+
+
+def _input(data: Any, index: int, preprocess: Any) -> Any:
     item = data[index]
-    is_pair = isinstance(item, tuple) or (isinstance(item, list) and isinstance(data, Dataset))
-    first, *rest = item if is_pair else (item,)
-    if preprocess is not None and isinstance(first, str | os.PathLike | Image.Image):
-        first = preprocess(first)
-    elif isinstance(first, os.PathLike | Image.Image):
+    if isinstance(item, tuple) or (isinstance(item, list) and isinstance(data, Dataset)):
+        item = item[0]
+    if preprocess is not None and isinstance(item, str | os.PathLike | Image.Image):
+        return preprocess(item)
+    if isinstance(item, os.PathLike | Image.Image):
         raise TypeError(
             "the encoder has no preprocessing for image files; "
             "set encoder.preprocess = datasets.Preprocess(size=...), or pass tensors"
         )
-    elif isinstance(first, list):
-        first = torch.tensor(first)
-    return first, *rest[:1]
+    return torch.tensor(item) if isinstance(item, list) else item

@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from fewshot._checks import check_integers, kind
@@ -70,7 +70,7 @@ def read_image(source: PathLike | IO[bytes]) -> Image.Image:
     except FileNotFoundError:
         raise FileNotFoundError(f"there is no image at {name}") from None
     except (OSError, SyntaxError, ValueError) as error:
-        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise ValueError(
             f"cannot read the image {name} ({reason}); save it again as JPEG or PNG, or remove it"
         ) from None
@@ -158,9 +158,14 @@ def pixels(image: Image.Image, how: Preprocess) -> Tensor:
     return 255 - result if how.invert else result
 
 
+def is_traced(value: object) -> bool:
+    """Whether ``torch.fx`` or ``torch.jit.trace`` is recording, so that sizes are not numbers."""
+    return isinstance(value, torch.fx.Proxy) or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def check_images(images: Tensor, channels: int | None, min_side: int = 1) -> None:
     """Check the input of an image encoder."""
-    if isinstance(images, torch.fx.Proxy) or torch.jit.is_tracing():
+    if is_traced(images):
         return
     if not isinstance(images, Tensor):
         raise TypeError(f"images must be a tensor of shape (B, C, H, W), got {kind(images)}")

@@ -82,7 +82,7 @@ def embed(
     with in_mode(encoder, training=False):
         try:
             encoder.to(device)
-            for inputs, _ in batches(data, batch_size, encoder, progress):
+            for inputs in batches(data, batch_size, encoder, progress):
                 rows = encode(encoder, move(inputs, device))
                 if done == 0:
                     result = rows.new_empty(len(data), rows.shape[1])
@@ -163,9 +163,10 @@ def evaluate(
                 logits = head(rows[0], weights.expand(len(support), -1, -1), rows[1])
                 per_episode[done : done + len(support)] = _accuracy(logits, answers, n_way)
                 done += len(support)
-    if (n_failed := int(per_episode.isnan().sum())) > 0:
-        cause = "the head's options" if embeddings.isfinite().all() else "the non-finite embeddings"
-        raise ValueError(f"the head gave NaN scores in {n_failed} episodes; check {cause}")
+    if per_episode.isnan().any() and not embeddings.isfinite().all():
+        raise ValueError(
+            "the embeddings have NaN or infinite values; check the inputs and the encoder"
+        )
     identity = (episodes.digest(), n_way, n_support, n_query, n_episodes, seed, dirichlet)
     return _summarize(per_episode.cpu(), identity)
 
@@ -201,6 +202,8 @@ def _accuracy(logits: Tensor, answers: Tensor, n_way: int) -> Tensor:
 
 
 def _summarize(per_episode: Tensor, episodes: tuple[Any, ...]) -> Evaluation:
+    if n_failed := int(per_episode.isnan().sum()):
+        raise ValueError(f"the head gave NaN scores in {n_failed} episodes; check its options")
     n = len(per_episode)
     ci95 = 1.96 * float(per_episode.std()) / math.sqrt(n) if n > 1 else math.inf
     return Evaluation(float(per_episode.mean()), ci95, per_episode, episodes)

@@ -69,7 +69,7 @@ def episode(images: Tensor, labels: Any, n_support: int, *, predictions: Any = N
                 axes.text(
                     x + 0.9,
                     y + 0.9,
-                    column.get(answers[i], "?"),
+                    str(column.get(answers[i], "?")),
                     color="white",
                     size=8,
                     ha="right",
@@ -169,14 +169,13 @@ def embeddings(embeddings: Tensor, labels: Any) -> "Figure":
     figure = _figure(5.5, 4.5)
     axes = figure.subplots()
     for code, name in enumerate(classes):
-        own = points[codes == code]
-        axes.scatter(*own.T, s=12, alpha=0.5, color=f"C{code % 10}", linewidths=0)
+        xs, ys = points[codes == code].T
+        centre = xs.mean(), ys.mean()
+        axes.scatter(xs, ys, s=12, alpha=0.5, color=f"C{code % 10}", linewidths=0)
         axes.scatter(
-            *own.mean(0), s=200, marker="*", color=f"C{code % 10}", edgecolors="black", zorder=3
+            *centre, s=200, marker="*", color=f"C{code % 10}", edgecolors="black", zorder=3
         )
-        axes.annotate(
-            _short(name), own.mean(0), (7, 7), textcoords="offset points", size=8, **_TEXT
-        )
+        axes.annotate(_short(name), centre, (7, 7), textcoords="offset points", size=8, **_TEXT)
     axes.set(xticks=[], yticks=[], xlabel="first principal component", ylabel="second")
     axes.margins(0.12)
     return figure

@@ -1,6 +1,7 @@
 """The commands that train and measure encoders."""
 
 import itertools
+import json
 import os
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ import torch.distributed as dist
 
 from fewshot import recipes as library
 from fewshot.cli._text import print_table
+from fewshot.recipes._compare import compare_heads
+from fewshot.recipes._parts import HEADS, TRANSDUCTIVE
 from fewshot.recipes._recipe import recipe_file
 from fewshot.training._run import occupied
 
@@ -66,6 +69,58 @@ def train(arguments: Namespace) -> None:
         ]
         print_table(["test accuracy", "trained", "untrained", "published"], rows)
         print(f"Intervals are 95%, over episodes. The run is in {out}")
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Measure an encoder's accuracy, with one head or several on the same episodes."""
+    heads = arguments.head or ["prototypes"]
+    if arguments.dataset == "lake-runs":
+        setting = {"data": "lake-runs", "n_way": 20, "n_support": 1, "n_query": 1, "n_episodes": 20}
+        root = arguments.data or "data"
+        results = [
+            library.lake_runs(arguments.encoder, root, head=HEADS[h], device=arguments.device)
+            for h in heads
+        ]
+    else:
+        options = "data dataset split download max_per_class device "
+        options += "n_way n_support n_query n_episodes seed dirichlet"
+        setting, results = compare_heads(
+            arguments.encoder, heads, **{key: getattr(arguments, key) for key in options.split()}
+        )
+    gains = [result - results[0] for result in results]
+    if arguments.json:
+        records = [
+            {
+                "head": head,
+                "accuracy": r.accuracy,
+                "ci95": r.ci95,
+                "difference": g.accuracy,
+                "difference_ci95": g.ci95,
+            }
+            for head, r, g in zip(heads, results, gains, strict=True)
+        ]
+        print(
+            json.dumps(
+                setting
+                | {"accuracy": results[0].accuracy, "ci95": results[0].ci95, "heads": records},
+                indent=1,
+            )
+        )
+        return
+    unbalanced = (
+        f" on average (Dirichlet {arguments.dirichlet:g})" if setting.get("dirichlet") else ""
+    )
+    sizes = "{n_episodes} episodes, {n_way}-way {n_support}-shot, {n_query} queries per class"
+    print(f"{setting['data']}: {sizes.format(**setting)}{unbalanced}")
+    rows = [
+        [
+            head + " (transductive)" * (head in TRANSDUCTIVE),
+            result,
+            f"{100 * gain.accuracy:+.2f} +- {100 * gain.ci95:.2f}" if i else "",
+        ]
+        for i, (head, result, gain) in enumerate(zip(heads, results, gains, strict=True))
+    ]
+    print_table(["head", "accuracy", f"paired difference to {heads[0]}" * (len(heads) > 1)], rows)
 
 
 def recipes(arguments: Namespace) -> None:

@@ -1,12 +1,13 @@
 """The commands and their flags."""
 
 import argparse
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
 import fewshot
-from fewshot.cli import _experiments
+from fewshot.cli import _experiments, _models
 from fewshot.recipes._parts import DATASETS, HEADS
 
 _ENCODER = "a run's folder, a Hugging Face model id or a local model folder"
@@ -56,9 +57,102 @@ def build_parser() -> argparse.ArgumentParser:
     add("--encoder", help=f"conv4, resnet12, or one to fine-tune: {_ENCODER}")
     add("--resume", action="store_true", help="continue the run in --out, or the recipe's latest")
 
+    add = command("evaluate", _experiments.evaluate)
+    add("encoder", metavar="ENCODER", help=_ENCODER)
+    add(
+        "--data",
+        metavar="DIR",
+        help="a folder per class, a CSV, or the data set's folder (default: the run's)",
+    )
+    add(
+        "--dataset",
+        choices=[*DATASETS, "lake-runs"],
+        help="how to read --data (default: as the run did, or else folder)",
+    )
+    add("--split", help="which split (default: test)")
+    add("--download", action="store_true", help="fetch the data set if it is missing")
+    add(
+        "--max-per-class",
+        type=_count,
+        metavar="N",
+        help="use only the first N images of each class",
+    )
+    add(
+        "--n-way",
+        type=_count,
+        metavar="N",
+        help="classes per episode (default: 5, or all if fewer)",
+    )
+    add("--n-support", type=_count, default=1, metavar="K", help="examples per class (default: 1)")
+    add(
+        "--n-query",
+        type=_count,
+        metavar="N",
+        help="queries per class (default: 15, or what the smallest class allows)",
+    )
+    add("--n-episodes", type=_episodes, default=2000, metavar="N", help="episodes (default: 2000)")
+    add(
+        "--head",
+        action="extend",
+        nargs="+",
+        choices=list(HEADS),
+        metavar="NAME",
+        help=f"{', '.join(HEADS)}; repeat to compare (default: prototypes)",
+    )
+    add("--dirichlet", type=float, metavar="ALPHA", help="unbalance the queries; 2 is usual")
+    add("--seed", type=int, default=0, help="seed of the episodes (default: 0)")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("fit", _models.fit)
+    add("examples", metavar="EXAMPLES", help="a folder per class, or a CSV of path and label")
+    add("--encoder", help=f"{_ENCODER} (default: {_models.DEFAULT_ENCODER})")
+    add("--out", required=True, metavar="MODEL", help="the file to write")
+    add("--add", action="store_true", help="add the examples to the model in --out")
+    add("--overwrite", action="store_true", help="replace the model in --out")
+    add(
+        "--keep",
+        type=_share,
+        metavar="SHARE",
+        help="share of known images that --reject should keep (default: 0.95)",
+    )
+
+    add = command("predict", _models.predict)
+    add("model", metavar="MODEL", help="a file from fewshot fit")
+    add("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="folders are searched at any depth")
+    add(
+        "--reject",
+        action="store_true",
+        help="answer 'none of these' for images far from all classes",
+    )
+    add("--sheet", metavar="PNG", help="save a contact sheet of the first 100 images")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("export", _models.export, device=False)
+    add("model", metavar="MODEL", help="a file from fewshot fit")
+    add("out", metavar="OUT.onnx", help="the file to write")
+
     add = command("recipes", _experiments.recipes, device=False)
     add("name", nargs="?", metavar="RECIPE", help="print this recipe as JSON, to copy and change")
     return parser
+
+
+def _count(text: str, minimum: int = 1) -> int:
+    if not text.isdecimal() or int(text) < minimum:
+        raise argparse.ArgumentTypeError(f"expected a whole number from {minimum}, got {text!r}")
+    return int(text)
+
+
+def _episodes(text: str) -> int:
+    return _count(text, minimum=2)  # an interval needs two
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"expected a share between 0 and 1, such as 0.95, got {text!r}"
+    )
 
 
 def _device(name: str) -> torch.device:

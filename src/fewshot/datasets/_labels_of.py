@@ -1,9 +1,12 @@
 """The labels of any data set."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from fewshot.datasets._folder import ImageFolder
 
 
 def labels_of(dataset: Any) -> list[Any]:
@@ -19,11 +22,29 @@ def labels_of(dataset: Any) -> list[Any]:
         >>> labels_of(Subset(dataset, [3, 0]))
         [8, 5]
     """
+    return _through_wrappers(dataset, _own_labels)
+
+
+def names_of(dataset: Any) -> list[Any]:
+    """Like :func:`labels_of`, but with the class names of an ``ImageFolder``, not its numbers."""
+
+    def own_names(part: Any) -> list[Any]:
+        labels = _own_labels(part)
+        return [part.classes[i] for i in labels] if isinstance(part, ImageFolder) else labels
+
+    return _through_wrappers(dataset, own_names)
+
+
+def _through_wrappers(dataset: Any, read: Callable[[Any], list[Any]]) -> list[Any]:
     if isinstance(dataset, Subset):
-        labels = labels_of(dataset.dataset)
+        labels = _through_wrappers(dataset.dataset, read)
         return [labels[i] for i in dataset.indices]
     if isinstance(dataset, ConcatDataset):
-        return [label for part in dataset.datasets for label in labels_of(part)]
+        return [label for part in dataset.datasets for label in _through_wrappers(part, read)]
+    return read(dataset)
+
+
+def _own_labels(dataset: Any) -> list[Any]:
     if isinstance(dataset, TensorDataset) and len(dataset.tensors) > 1:
         return dataset.tensors[1].tolist()
     if getattr(dataset, "target_transform", None) is None:

@@ -1,5 +1,6 @@
 """The two benchmarks of photographs, which differ only in their facts and packed layouts."""
 
+import functools
 import pickle
 import tarfile
 from collections import Counter
@@ -98,9 +99,9 @@ class MiniImageNet(_Photos):
         for split in spellings:
             if (table := folder / f"{split}.csv").is_file() and (folder / "images").is_dir():
                 items = [(label, path) for path, label in read_table(table, folder / "images")]
-                return [table, *(path for _, path in items)], lambda: items
+                return [table, *(path for _, path in items)], items.copy
             if (path := folder / f"mini-imagenet-cache-{split}.pkl").is_file():
-                return [path], lambda: _mini_imagenet_pickle(path)
+                return [path], functools.partial(_mini_imagenet_pickle, path)
         return None
 
 
@@ -161,7 +162,7 @@ def _class_folders(folder: Path, spellings: list[str], classes: list[str]) -> _L
         # CIFAR has a class called "train": one folder of that name is not a layout.
         if len(present) > 1:
             items = [(name, path) for name in present for path in find_images(parent / name)]
-            return [path for _, path in items], lambda: items  # noqa: B023
+            return [path for _, path in items], items.copy
     return None
 
 
@@ -209,5 +210,6 @@ def _unpickle(path: Path, file: IO[bytes] | None = None) -> dict[str, Any]:
             return dict(_ArraysOnly(stream, encoding="latin1").load())
     except (pickle.UnpicklingError, EOFError, ValueError, TypeError) as error:
         raise ValueError(
-            f"{path} is not a whole pickle of plain arrays ({error}); delete it and get another copy"
+            f"{path} is not a whole pickle of plain arrays ({error}); "
+            "delete it and get another copy"
         ) from None

@@ -1,5 +1,7 @@
 """The four-block encoder of the paper."""
 
+from itertools import pairwise
+
 from torch import Tensor, nn
 
 from fewshot._checks import check_integers
@@ -38,7 +40,7 @@ class Conv4Encoder(nn.Module):
         check_integers(1, **self._arguments)
         widths = [in_channels, *[hidden_channels] * 3, out_channels]
         self.blocks = nn.Sequential()
-        for before, after in zip(widths, widths[1:], strict=False):
+        for before, after in pairwise(widths):
             convolution = nn.Conv2d(before, after, kernel_size=3, padding=1)
             self.blocks.append(
                 nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
@@ -46,5 +48,6 @@ class Conv4Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Embed ``(B, C, H, W)`` images as ``(B, D)``."""
-        check_images(images, getattr(self.blocks[0][0], "in_channels", None), min_side=16)
+        first = next(self.blocks[0].children(), None)
+        check_images(images, getattr(first, "in_channels", None), min_side=16)
         return run_blocks(self.blocks, images).flatten(1)

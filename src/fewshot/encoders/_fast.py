@@ -12,12 +12,15 @@ Skipping a module is only safe if it is the plain one and nobody watches it. Any
 simply called.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fewshot._geometry import full_precision
+from fewshot._images import is_traced
 
 _SLICE_PIXELS = 24_000
 _MAX_FOLDED_CHANNELS = 4  # the covariance grows with the square of this
@@ -27,14 +30,14 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def run_blocks(blocks: nn.Sequential, x: Tensor) -> Tensor:
     """Return ``blocks(x)``."""
     compiling = torch.compiler.is_compiling()
-    exporting = torch.jit.is_tracing() or (compiling and not blocks.training)
+    exporting = is_traced(x) or (compiling and not blocks.training)
     if exporting or _watched(blocks) or torch._C._are_functorch_transforms_active():
         return blocks(x)
     for block in blocks:
         if not _is_plain(block):
             x = block(x)
             continue
-        conv, norm = block[0], block[1]
+        conv, norm, _, _ = block.children()
         # In eager mode on a GPU, the fold's many small kernels cost more than they save.
         if (x.is_cpu or compiling) and _can_fold(conv, norm, x):
             step = max(1, _SLICE_PIXELS // (x.shape[2] * x.shape[3]))
@@ -59,7 +62,7 @@ def _watched(module: nn.Module) -> bool:
 
 
 def _is_plain(block: nn.Module) -> bool:
-    modules = list(block.modules())
+    modules: list[Any] = list(block.modules())
     return (
         [type(m) for m in modules]
         == [nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d]
@@ -70,7 +73,7 @@ def _is_plain(block: nn.Module) -> bool:
     )
 
 
-def _can_fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> bool:
+def _can_fold(conv: Any, norm: Any, x: Tensor) -> bool:
     return (
         x.shape[1] <= _MAX_FOLDED_CHANNELS
         and x.numel() > x.shape[1]
@@ -84,7 +87,7 @@ def _can_fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> bool:
     )
 
 
-def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, slices: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _fold(conv: Any, norm: Any, slices: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Return the weight and bias of ``norm(conv(x))``, updating the running statistics."""
     mean, variance = norm.running_mean, norm.running_var
     if norm.training:

@@ -1,4 +1,4 @@
-"""Data sets and heads by the names that recipes and the command line use."""
+"""Encoders, data sets and heads by the names that recipes and the command line use."""
 
 from typing import Any
 
@@ -8,11 +8,23 @@ from torch.utils.data import Dataset
 
 from fewshot import datasets, heads
 from fewshot._files import PathLike
+from fewshot.encoders import PretrainedEncoder
+from fewshot.encoders._stored import read_run, unpack
 
 DATASETS = ("glyphs", "omniglot", "cifar-fs", "mini-imagenet", "folder")
 HEADS: dict[str, heads.Head] = {
     name: getattr(heads, name) for name in heads.__all__ if name != "Head"
 }
+
+
+TRANSDUCTIVE = [name for name, head in HEADS.items() if head.__module__.endswith("_transductive")]
+
+
+def open_encoder(source: PathLike) -> tuple[nn.Module, float, bool]:
+    """Load an encoder, with the scale and normalisation that its embeddings are meant for."""
+    if (stored := read_run(source)) is None:
+        return PretrainedEncoder(source), 10.0, True
+    return unpack(stored["encoder"], source, None).eval(), stored["scale"], stored["normalize"]
 
 
 def open_benchmark(

@@ -17,7 +17,7 @@ _BUILT_IN = Path(__file__).parent
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One test at the end of a recipe. ``published`` is a fraction; see :func:`fewshot.evaluate`."""
+    """A test: sizes for :func:`fewshot.evaluate`, and the ``published`` accuracy as a fraction."""
 
     n_way: int
     n_support: int

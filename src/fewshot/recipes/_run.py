@@ -1,7 +1,6 @@
 """Running a recipe from start to end."""
 
 import copy
-import functools
 import importlib.util
 import time
 from collections import Counter
@@ -106,8 +105,8 @@ def run(
     results = []
     for task in recipe.tests:
         sizes = {key: value for key, value in asdict(task).items() if key != "published"}
-        score = functools.partial(evaluate, labels=test.targets, head=head, **sizes)
-        results.append(Result(task, score(after), score(before)))
+        scores = [evaluate(rows, test.targets, head=head, **sizes) for rows in (after, before)]
+        results.append(Result(task, *scores))
     rows = [
         asdict(r.task)
         | {
@@ -150,8 +149,8 @@ def _open(
         )
         return for_encoder(opened, encoder)
 
-    validation = split(recipe.val_split) if recipe.val_split else None
-    return split(recipe.train_split, recipe.mirror), validation, split(recipe.test_split)
+    held_out = split(recipe.val_split) if recipe.val_split else None
+    return split(recipe.train_split, recipe.mirror), held_out, split(recipe.test_split)
 
 
 def _fitted_to(recipe: Recipe, training: Any, validation: Any, test: Any) -> Recipe:

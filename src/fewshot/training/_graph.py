@@ -19,7 +19,7 @@ class Replayed:
 
     def __init__(self, step: Callable[[Any], None]) -> None:
         self._step, self._calls, self._given_up = step, 0, False
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
     def __call__(self, item: Any) -> None:

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from tqdm.auto import tqdm
 
-from fewshot._batches import Device, device_of, in_mode
+from fewshot._batches import Device, device_of, in_mode, progress_bar
 from fewshot._episodes import Episodes
 from fewshot._files import PathLike
 from fewshot._geometry import unit, widen
@@ -124,13 +123,9 @@ def train(
         if folder and rank == 0:
             folder.begin()
         checkpoint(logged := state["episode"])
-        bar = tqdm(
-            total=config.n_episodes,
-            initial=logged,
-            desc="training",
-            disable=not progress or rank > 0,
+        bar = stack.enter_context(
+            progress_bar("training", config.n_episodes, progress and rank == 0, logged)
         )
-        stack.enter_context(bar)
         for episode, item in enumerate(feed.stream(logged), logged + 1):
             torch.default_generator.manual_seed(feed.seed(episode - 1))
             step.set_learning_rate(rate := learning_rate(config, episode - 1))
@@ -181,7 +176,7 @@ def processes() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
 
 
-def _wrap(encoder: nn.Module, config: TrainConfig, device: torch.device) -> nn.Module:
+def _wrap(encoder: nn.Module, config: TrainConfig, device: torch.device) -> Any:
     """Wrap the encoder for the step only, so that checkpoints keep its own keys."""
     wrapped: Any = encoder
     if processes()[1] > 1:
@@ -190,8 +185,7 @@ def _wrap(encoder: nn.Module, config: TrainConfig, device: torch.device) -> nn.M
         wrapped = nn.parallel.DistributedDataParallel(
             encoder, device_ids, find_unused_parameters=True
         )
-    module: nn.Module = torch.compile(wrapped) if config.compile else wrapped
-    return module
+    return torch.compile(wrapped) if config.compile else wrapped
 
 
 def _validator(dataset: Any, config: TrainConfig, head: Head) -> Callable[[nn.Module], float]:

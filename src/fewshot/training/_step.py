@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fewshot._batches import encode
 from fewshot._checks import check_shapes
@@ -77,6 +77,6 @@ class Step:
         if not logits.requires_grad:
             raise ValueError("the head gives no gradient; train with prototypes, matching or ridge")
         loss, accuracy = _score(config.scale * logits, self._answers)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self.optimizer.step()
         self.totals += torch.stack([loss.detach(), accuracy])

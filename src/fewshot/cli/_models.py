@@ -1,0 +1,109 @@
+"""The commands that make, use and export a classifier."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from fewshot import plots
+from fewshot._checks import require
+from fewshot._images import find_images
+from fewshot.classifiers import PrototypicalClassifier
+from fewshot.cli._text import print_table, printable
+from fewshot.datasets import ImageFolder, Preprocess
+from fewshot.export import to_onnx
+from fewshot.recipes._parts import open_encoder
+
+DEFAULT_ENCODER = "facebook/dinov2-small"
+_SHEET_IMAGES = 100
+
+
+def fit(arguments: Namespace) -> None:
+    """Make a classifier from a few labelled images, or add to one."""
+    out, keep = Path(arguments.out), arguments.keep
+    ImageFolder(arguments.examples, Preprocess(size=1))  # fail before an encoder is fetched
+    if arguments.add:
+        if arguments.encoder:
+            raise ValueError("--add uses the encoder that is in the model; leave out --encoder")
+        classifier = PrototypicalClassifier.load(out)
+    else:
+        if out.exists() and not arguments.overwrite:
+            raise FileExistsError(
+                f"{out} exists; pass --add to add to it, or --overwrite to replace it"
+            )
+        encoder, scale, normalize = open_encoder(arguments.encoder or DEFAULT_ENCODER)
+        classifier = PrototypicalClassifier(encoder, scale=scale, normalize=normalize)
+    classifier.to(arguments.device).partial_fit(arguments.examples, batch_size=16, progress=True)
+    if classifier.counts.max() > 1:
+        classifier.calibrate(
+            keep=keep or (classifier.calibration.keep if classifier.calibration else 0.95)
+        )
+    classifier.save(out)
+
+    accuracies = classifier.leave_one_out().items()
+    rows = [
+        [label, count, "needs a second example" if accuracy is None else f"{accuracy:.0%}"]
+        for (label, accuracy), count in zip(accuracies, classifier.counts.tolist(), strict=True)
+    ]
+    print_table(["class", "examples", "leave-one-out accuracy"], rows)
+    if classifier.calibration:
+        share = classifier.calibration.keep
+        print(f"Calibrated: predict --reject aims to keep {share:.0%} of known images.")
+    else:
+        print("Not calibrated: that needs more than one example per class.")
+    print(f"Saved {out}")
+
+
+def predict(arguments: Namespace) -> None:
+    """Classify images."""
+    paths = [path for source in arguments.images for path in _images_in(source)]
+    if arguments.sheet:
+        require("matplotlib", "plot")
+    classifier = PrototypicalClassifier.load(arguments.model).to(arguments.device)
+    if getattr(classifier.encoder, "preprocess", None) is None:
+        raise ValueError(
+            f"{arguments.model} was fitted on tensors and cannot read images; predict in Python"
+        )
+    answers = classifier._answers(paths, arguments.reject, batch_size=16, progress=True)
+    if arguments.json:
+        records = [
+            {"path": path, "label": label, "probability": None if label is None else probability}
+            for path, (label, probability) in zip(paths, answers, strict=True)
+        ]
+        print(json.dumps(records, indent=1))
+    else:
+        for path, (label, probability) in zip(paths, answers, strict=True):
+            answer = (
+                "\tnone of these" if label is None else f"{printable(label)}\t{probability:.3f}"
+            )
+            print(f"{printable(path)}\t{answer}")
+    if arguments.sheet:
+        captions = [
+            printable(Path(path).name)
+            + "\n"
+            + ("(none of these)" if label is None else f"{printable(label)} {p:.0%}")
+            for path, (label, p) in zip(paths[:_SHEET_IMAGES], answers, strict=False)
+        ]
+        plots.contact_sheet(paths[:_SHEET_IMAGES], captions).savefig(arguments.sheet)
+        print(
+            f"Saved {arguments.sheet} with {len(captions)} of {len(paths)} images", file=sys.stderr
+        )
+
+
+def export(arguments: Namespace) -> None:
+    """Write a classifier as ONNX."""
+    classifier = PrototypicalClassifier.load(arguments.model)
+    if Path(arguments.out).resolve() == Path(arguments.model).resolve():
+        raise ValueError("the ONNX file would replace the model; give it another name")
+    to_onnx(classifier, arguments.out)
+    print(f"Saved {arguments.out}")
+
+
+def _images_in(source: str) -> list[str]:
+    if not os.path.exists(source):
+        raise FileNotFoundError(f"there is no image or folder at {source}")
+    found = find_images(source) if os.path.isdir(source) else [source]
+    if not found:
+        raise ValueError(f"there are no images in {source}")
+    return found

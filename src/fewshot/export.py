@@ -1,0 +1,97 @@
+"""A classifier as an ONNX file. It needs the ``onnx`` extra."""
+
+import copy
+import json
+import logging
+import warnings
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewshot._checks import require
+from fewshot._files import FORMAT_VERSION, PathLike, write_atomically
+from fewshot._images import Preprocess
+from fewshot.classifiers import PrototypicalClassifier
+
+__all__ = ["to_onnx"]
+
+
+def to_onnx(
+    classifier: PrototypicalClassifier, path: PathLike, *, example: Tensor | None = None
+) -> None:
+    """Write a fitted classifier as one ONNX file, after checking it against onnxruntime.
+
+    The graph maps ``inputs`` of any batch size to ``probabilities`` and squared ``distances``,
+    both ``(B, N)``. Its metadata holds ``classes``, ``preprocess`` and ``threshold`` as JSON.
+
+    Args:
+        classifier: It is left as it is; a float32 copy on the CPU is exported.
+        path: The file to write.
+        example: A batch of inputs. Only needed if they are not floats of the shape that
+            ``fit`` saw.
+    """
+    onnx_runtime = require("onnxruntime", "onnx")
+    require("onnxscript", "onnx")
+    classifier._check_fitted()
+    if example is None:
+        if classifier._input_shape is None:
+            raise ValueError("the classifier was not fitted on tensors; pass a batch as example=")
+        example = torch.rand(
+            3, *classifier._input_shape, generator=torch.Generator().manual_seed(0)
+        )
+    example = (example.float() if example.is_floating_point() else example).cpu()
+    graph = _Graph(copy.deepcopy(classifier)).cpu().float().eval()
+
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")  # the exporter's notes on its own internals
+            program = torch.onnx.export(
+                graph,
+                (torch.cat([example[:1]] * 2),),  # an axis of size 1 would be fixed
+                input_names=["inputs"],
+                output_names=["probabilities", "distances"],
+                dynamic_shapes=({0: "batch"},),
+                dynamo=True,
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+    model = program.model_proto
+    preprocess = getattr(classifier.encoder, "preprocess", None)
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": classifier.classes,
+        "preprocess": asdict(preprocess) if isinstance(preprocess, Preprocess) else None,
+        "threshold": classifier.calibration.threshold if classifier.calibration else None,
+    }
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    content = model.SerializeToString()
+
+    session = onnx_runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (theirs,) = session.run(["distances"], {"inputs": example.numpy(force=True)})
+    ours = graph.classifier.distances(example).numpy()
+    if not np.allclose(theirs, ours, rtol=1e-3, atol=1e-3 * ours.max()):
+        raise ValueError(
+            "the exported graph computes other distances than the classifier, so it was not "
+            "saved; check the encoder for randomness or for branches on its input"
+        )
+    write_atomically(path, content)
+
+
+class _Graph(nn.Module):
+    def __init__(self, classifier: PrototypicalClassifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        distances = self.classifier._measurer()(self.classifier._embed(inputs, None))
+        return self.classifier._logits(distances).softmax(1), distances

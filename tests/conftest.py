@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+from fewshot.cli import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # one thread each, for child processes too
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("FEWSHOT_DATA"):
+        pytest.skip("set FEWSHOT_DATA to a folder that holds omniglot-py/ and cifar-fs/")
+    return Path(os.environ["FEWSHOT_DATA"])
+
+
+@pytest.fixture(scope="session")
+def hub():
+    if not os.environ.get("FEWSHOT_HUB"):
+        pytest.skip("set FEWSHOT_HUB=1 to download models from the Hugging Face Hub")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in an empty folder: return its stdout, or with fails=True its error line."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capsys.readouterr()
+        assert bool(status) == fails, err
+        if fails:
+            assert out == ""
+            assert err.splitlines()[-1].startswith("fewshot: error: ")
+            return err.splitlines()[-1]
+        return out
+
+    return run
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Make a folder per class of noisy pictures, whose colour gives the class away."""
+
+    def make(name, colors, n=4):
+        rng = np.random.default_rng(len(name))
+        for label, color in colors.items():
+            (tmp_path / name / label).mkdir(parents=True, exist_ok=True)
+            for i in range(n):
+                picture = np.clip(rng.normal(color, 12, (20 + i, 24, 3)), 0, 255).astype(np.uint8)
+                Image.fromarray(picture).save(tmp_path / name / label / f"{i}.png")
+        return tmp_path / name
+
+    return make

@@ -1,0 +1,70 @@
+"""Independent references and small builders that several test files use."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+ROOT = Path(__file__).parent.parent
+
+
+def plain_conv4(encoder):
+    """Conv-4 as the paper describes it, with a copy of the encoder's weights."""
+    layers = []
+    for conv in (m for m in encoder.modules() if isinstance(m, nn.Conv2d)):
+        width = conv.out_channels
+        layers += [nn.Conv2d(conv.in_channels, width, 3, padding=1), nn.BatchNorm2d(width)]
+        layers += [nn.ReLU(), nn.MaxPool2d(2)]
+    plain = nn.Sequential(*layers, nn.Flatten()).to(conv.weight)
+    plain.load_state_dict(dict(zip(plain.state_dict(), encoder.state_dict().values(), strict=True)))
+    return plain.train(encoder.training)
+
+
+def looped_loss(embeddings, targets, n_support, scale=1.0, normalize=False):
+    """The loss and accuracy in float64, one query and one class at a time."""
+    rows = embeddings.double()
+    rows = rows / rows.norm(dim=1, keepdim=True) if normalize else rows
+    groups = {}
+    for row, label in zip(rows, targets.tolist(), strict=True):
+        groups.setdefault(label, []).append(row)
+    centres = [sum(group[:n_support]) / n_support for group in groups.values()]
+    losses, hits = [], []
+    for own, group in enumerate(groups.values()):
+        for query in group[n_support:]:
+            logits = torch.stack([-scale * ((query - c) ** 2).sum() for c in centres])
+            losses.append(logits.logsumexp(0) - logits[own])
+            hits.append(int(logits.argmax()) == own)
+    return torch.stack(losses).mean(), np.mean(hits)
+
+
+def clusters(n_classes=12, n_each=20, n_features=16, spread=1.0, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(n_classes).repeat(n_each)
+    centres = torch.randn(n_classes, n_features, generator=generator)
+    noise = torch.randn(len(labels), n_features, generator=generator)
+    return centres[labels] + spread * noise, labels
+
+
+def noisy_task(seed=0):
+    """Four telling features beside twelve loud useless ones, which training learns to ignore."""
+    signal, labels = clusters(30, 12, 4, spread=0.1, seed=seed)
+    noise = 2 * torch.randn(len(labels), 12, generator=torch.Generator().manual_seed(seed + 99))
+    return TensorDataset(torch.cat([signal, noise], 1), labels)
+
+
+def python(*arguments, processes=1, **options):
+    """Run Python, on several processes over loopback if asked, and return its stdout."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *(launcher if processes > 1 else []), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import torch
+from helpers import clusters
+from scipy.stats import sem
+from sklearn.neighbors import NearestCentroid
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fewshot import Conv4Encoder, embed, evaluate, evaluation, heads
+
+SIZES = {"n_way": 4, "n_support": 2, "n_query": 3, "n_episodes": 50}
+
+
+def seen_by_head(labels, **options):
+    """Return the row numbers of the supports and queries that a head is given."""
+    seen = []
+
+    def spy(support, weights, query):
+        seen.append((support[..., 0].long(), query[..., 0].long()))
+        return heads.prototypes(support, weights, query)
+
+    evaluate(torch.arange(len(labels)).float()[:, None], labels, head=spy, **SIZES | options)
+    return [torch.cat(part) for part in zip(*seen, strict=True)]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [{}, {"dirichlet": 1.0}, {"n_query": 1}])  # the last has Q = N
+def test_accuracy_and_interval_match_scikit_learn_on_the_same_episodes(options):
+    rows, labels = clusters(spread=2)
+    expected = []
+    for support, query in zip(*seen_by_head(labels, **options), strict=True):
+        assert len({*support.tolist(), *query.tolist()}) == len(support) + len(query)
+        reference = NearestCentroid().fit(rows[support].numpy(), labels[support].numpy())
+        expected.append(reference.score(rows[query].numpy(), labels[query].numpy()))
+    result = evaluate(rows, labels, **SIZES | options)
+    assert result.per_episode.tolist() == pytest.approx(expected)
+    assert (result.accuracy, result.ci95) == pytest.approx(
+        (np.mean(expected), 1.96 * sem(expected))
+    )
+    with pytest.raises(AttributeError):
+        result.accuracy = 1
+
+
+def test_episodes_depend_on_the_seed_alone(monkeypatch):
+    labels = clusters()[1]
+    many = seen_by_head(labels, n_episodes=2000)
+    monkeypatch.setattr(evaluation, "_CPU_CHUNK", 700)
+    torch.testing.assert_close(seen_by_head(labels), [part[:50] for part in many])
+    assert not torch.equal(seen_by_head(labels, seed=1)[0], many[0][:50])
+
+
+def test_guessing_from_the_order_of_the_queries_is_at_chance():
+    def cheat(support, weights, query):
+        return torch.eye(4).repeat_interleave(3, 0).expand(len(query), -1, -1)
+
+    result = evaluate(*clusters(), head=cheat, **SIZES | {"n_episodes": 2000})
+    assert result.accuracy == pytest.approx(0.25, abs=0.02)
+
+
+def test_unbalanced_shares_have_the_variance_of_a_dirichlet_distribution():
+    labels = clusters(4, 110)[1]
+    _, query = seen_by_head(labels, n_query=25, n_episodes=2000, dirichlet=2.0)
+    shares = (labels[query] == 0).double().mean(1)
+    assert shares.mean().item() == pytest.approx(1 / 4, abs=0.01)
+    assert shares.var().item() == pytest.approx((1 / 4) * (3 / 4) / (4 * 2 + 1), rel=0.1)
+    with pytest.raises(ValueError, match=r"all 120 queries.*110 items"):
+        seen_by_head(labels, n_query=30, dirichlet=2.0)
+
+
+def test_subtracting_gives_a_paired_interval_and_needs_the_same_episodes():
+    rows, labels = clusters(spread=2)
+    first, second = (
+        evaluate(rows, labels, head=h, **SIZES) for h in (heads.prototypes, heads.ridge)
+    )
+    assert (second - first).ci95 == pytest.approx(
+        1.96 * sem(second.per_episode - first.per_episode)
+    )
+    with pytest.raises(ValueError, match="different episodes"):
+        first - evaluate(rows, labels, seed=1, **SIZES)
+
+
+def test_nan_is_an_error_and_never_an_accuracy():
+    rows, labels = clusters()
+
+    def broken(*parts):
+        return heads.prototypes(*parts).index_fill(-1, torch.tensor(2), torch.nan)
+
+    with pytest.raises(ValueError, match="head gave NaN"):
+        evaluate(rows, labels, head=broken, **SIZES)
+    with pytest.raises(ValueError, match="embeddings have NaN"):
+        evaluate(rows.index_fill(0, torch.arange(30), torch.nan), labels, **SIZES)
+    with pytest.raises(ValueError, match="240 embeddings but 239 labels"):
+        evaluate(rows, labels[1:], **SIZES)
+
+
+def test_embed_takes_tensors_data_sets_and_lists_and_leaves_the_encoder_alone():
+    encoder, images = Conv4Encoder(1, 4, 4), torch.rand(7, 1, 16, 16)
+    encoder.blocks[1].eval()
+    modes = [module.training for module in encoder.modules()]
+    forms = [images, images.numpy(), list(images), TensorDataset(images, torch.arange(7))]
+    results = [embed(encoder, data, batch_size=3) for data in forms]
+    assert [module.training for module in encoder.modules()] == modes
+    assert encoder.blocks[0][1].num_batches_tracked == 0
+    for result in results:
+        assert not result.requires_grad
+        torch.testing.assert_close(result, encoder.eval()(images))
+
+
+@pytest.mark.parametrize(
+    ("encoder", "message"),
+    [
+        (nn.Conv1d(3, 2, 1), r"\(5, 2, 4\).*flatten"),
+        (nn.LSTM(4, 2), "tuple"),
+        (nn.Flatten(0, 1), "15 rows"),
+    ],
+)
+def test_an_encoder_with_the_wrong_output_is_named(encoder, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        embed(encoder, torch.rand(5, 3, 4))

@@ -1,0 +1,170 @@
+"""One battery for every head, then each head against an outside reference."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from easyfsl import methods
+from helpers import clusters
+from sklearn.linear_model import Ridge
+from sklearn.neighbors import NearestCentroid
+from torch.testing import assert_close
+
+from fewshot import evaluate, heads
+
+ALL = [getattr(heads, name) for name in heads.__all__ if name != "Head"]
+INDUCTIVE = [heads.prototypes, heads.matching, heads.ridge]
+every_head = pytest.mark.parametrize("head", ALL)
+
+
+def episode(*batch, n_way=3, n_support=2, n_queries=9, n_features=7):
+    centres = torch.randn(*batch, n_way, n_features).double()
+    weights = torch.eye(n_way).double().repeat(*batch, n_support, 1)
+    rows = [weights @ centres, centres[..., torch.arange(n_queries) % n_way, :]]
+    support, query = (r + 0.7 * torch.randn_like(r) for r in rows)
+    return support, weights, query
+
+
+@every_head
+def test_batched_equals_looped(head):
+    parts = episode(2, 4)
+    looped = [head(*one) for one in zip(*(part.flatten(0, 1) for part in parts), strict=True)]
+    assert_close(head(*parts), torch.stack(looped).view(2, 4, 9, 3))
+
+
+@every_head
+@pytest.mark.parametrize("filler", [1e6, torch.nan])
+def test_padding_changes_nothing(head, filler):
+    support, weights, query = episode()
+    padded = F.pad(support, (0, 0, 1, 2), value=filler), F.pad(weights, (0, 0, 1, 2))
+    assert_close(head(*padded, query), head(support, weights, query))
+
+
+@every_head
+def test_a_class_without_support_is_never_chosen_and_changes_nothing(head):
+    support, weights, query = episode()
+    expected = F.pad(head(support, weights, query), (1, 0), value=-torch.inf)
+    assert_close(head(support, F.pad(weights, (1, 0)), query), expected)
+
+
+@every_head
+def test_permutations(head):
+    support, weights, query = episode()
+    logits = head(support, weights, query)
+    rows, classes, queries = torch.randperm(6), [2, 0, 1], torch.randperm(9)
+    assert_close(head(support[rows], weights[rows], query), logits)
+    assert_close(head(support, weights[:, classes], query), logits[:, classes])
+    assert_close(head(support, weights, query[queries]), logits[queries])
+
+
+@pytest.mark.parametrize("head", INDUCTIVE)
+def test_an_inductive_head_answers_a_query_the_same_alone_and_has_right_gradients(head):
+    support, weights, query = episode()
+    assert_close(head(support, weights, query[4:5]), head(support, weights, query)[4:5])
+    inputs = support.requires_grad_(), query.requires_grad_()
+    assert torch.autograd.gradcheck(lambda s, q: head(s, weights, q), inputs)
+
+
+@every_head
+def test_inference_mode_and_autocast_change_nothing_and_inputs_are_untouched(head):
+    parts = [part.bfloat16() for part in episode()]
+    copies = [part.clone() for part in parts]
+    with torch.inference_mode(), torch.autocast("cpu"):
+        logits = head(*parts)
+    assert_close(logits, head(*(part.float() for part in parts)))
+    assert_close(parts, copies)
+
+
+@every_head
+def test_no_value_is_read_on_the_host(head):
+    assert head(*(part.to("meta") for part in episode(2))).shape == (2, 9, 3)
+
+
+@every_head
+@pytest.mark.parametrize("axis", ["n_way", "n_support", "n_queries", "n_features"])
+def test_size_one_on_any_axis_and_negative_values_give_finite_logits(head, axis):
+    support, weights, query = episode(**{axis: 1})
+    logits = head(support - 2, weights, query - 2)
+    assert logits.shape == (len(query), weights.shape[1])
+    assert logits.isfinite().all()
+
+
+@every_head
+def test_axes_are_compared_across_arguments(head):
+    support, weights, query = episode(2)
+    with pytest.raises(ValueError, match="D = 7 as in support"):
+        head(support, weights, query[..., :5])
+    with pytest.raises(ValueError, match=r"\* = \(2,\)"):
+        head(support, weights[0], query)
+
+
+def test_prototypes_agrees_with_nearest_centroid_at_a_large_offset():
+    rows, labels = clusters(5, 40, 64, spread=4)
+    rows += 1000
+    logits = heads.prototypes(rows[:23], F.one_hot(labels[:23]).float(), rows[23:])
+    reference = NearestCentroid().fit(rows[:23].double().numpy(), labels[:23].numpy())
+    expected = -(torch.cdist(rows[23:].double(), torch.tensor(reference.centroids_)) ** 2)
+    assert_close(logits, expected.float(), rtol=1e-5, atol=0)
+    assert logits.argmax(1).tolist() == reference.predict(rows[23:].double().numpy()).tolist()
+
+
+def test_soft_labels_weight_the_mean():
+    weights = torch.tensor([[0.75, 0.25], [0.25, 0.75]])
+    logits = heads.prototypes(torch.tensor([[0.0], [4.0]]), weights, torch.zeros(1, 1))
+    assert logits.tolist() == [[-1, -9]]
+
+
+@pytest.mark.parametrize("n_features", [2, 20])
+def test_ridge_equals_scikit_learn(n_features):
+    support, weights, query = episode(n_features=n_features)
+    expected = Ridge(alpha=0.3).fit(support[1:].numpy(), weights[1:].numpy()).predict(query.numpy())
+    assert_close(heads.ridge(support[1:], weights[1:], query, alpha=0.3), torch.tensor(expected))
+
+
+def test_soft_kmeans_equals_a_loop():
+    support, weights, query = episode()
+    soft = torch.zeros(9, 3).double()
+    for _ in range(4):
+        totals = weights.T @ support + soft.T @ query
+        logits = -2 * torch.cdist(query, totals / (weights.sum(0) + soft.sum(0))[:, None]) ** 2
+        soft = logits.softmax(1)
+    assert_close(heads.soft_kmeans(support, weights, query, n_steps=3, scale=2), logits)
+
+
+def matching_without_context():
+    peer = methods.MatchingNetworks(feature_dimension=16)
+    peer.encode_support_features = peer.encode_query_features = torch.clone
+    return peer
+
+
+@pytest.mark.parametrize("n_support", [1, 3])
+@pytest.mark.parametrize(
+    ("ours", "peer"),
+    [
+        (heads.prototypes, methods.PrototypicalNetworks),
+        (partial(heads.matching, scale=1), matching_without_context),
+        (partial(heads.bd_cspn, scale=1, shift=False), methods.BDCSPN),
+        (partial(heads.laplacian_shot, n_neighbors=2, shift=False), methods.LaplacianShot),
+        (
+            partial(heads.tim, n_steps=20, learning_rate=0.01, scale=10, support_weight=1),
+            partial(methods.TIM, fine_tuning_steps=20, fine_tuning_lr=0.01),
+        ),
+        (partial(heads.pt_map, n_steps=10, normalize=False), methods.PTMAP),
+    ],
+)
+def test_with_matched_settings_the_answers_are_those_of_easyfsl(ours, peer, n_support):
+    agreement = []
+
+    def both(support, weights, query):
+        logits = ours(support, weights, query)
+        for s, w, q, own in zip(support, weights, query, logits, strict=True):
+            model = peer()
+            model.process_support_set(s, w.argmax(1))
+            agreement.append(model(q).argmax(1) == own.argmax(1))
+        return logits
+
+    rows, labels = clusters(spread=0.8)
+    sizes = {"n_way": 5, "n_support": n_support, "n_query": 10, "n_episodes": 10}
+    assert evaluate(F.normalize(rows.relu()), labels, **sizes, head=both).accuracy < 0.99
+    assert torch.cat(agreement).float().mean() >= 0.995

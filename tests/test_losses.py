@@ -1,0 +1,95 @@
+import pytest
+import torch
+from helpers import looped_loss
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fewshot import prototypical_loss
+
+TARGETS = torch.arange(5).repeat(7)
+
+
+@given(
+    st.dictionaries(st.integers(-(2**62), 2**62), st.integers(1, 4), min_size=2, max_size=6),
+    st.integers(1, 3),
+    st.integers(1, 7),
+    st.floats(0.1, 5),
+    st.booleans(),
+)
+def test_it_equals_a_plain_loop(queries, n_support, n_features, scale, normalize):
+    torch.manual_seed(0)
+    targets = torch.tensor([label for label, n in queries.items() for _ in range(n_support + n)])
+    targets = targets[torch.randperm(len(targets))]
+    rows = torch.randn(
+        len(targets), n_features + normalize, dtype=torch.float64, requires_grad=True
+    )
+    loss, accuracy = prototypical_loss(rows, targets, n_support, scale=scale, normalize=normalize)
+    expected, expected_accuracy = looped_loss(rows, targets, n_support, scale, normalize)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(torch.autograd.grad(loss, rows), torch.autograd.grad(expected, rows))
+    assert accuracy.shape == ()
+    assert accuracy.item() == pytest.approx(expected_accuracy)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_gradcheck_with_a_learned_scale(normalize):
+    def loss(rows, scale):
+        return prototypical_loss(rows, TARGETS[:15], 2, scale=scale, normalize=normalize).loss
+
+    inputs = [t.double().requires_grad_() for t in (torch.randn(15, 3), torch.tensor(0.7))]
+    assert torch.autograd.gradcheck(loss, inputs)
+    assert torch.autograd.gradgradcheck(loss, inputs)
+
+
+def test_a_common_offset_changes_nothing():
+    rows = torch.randn(35, 64) + 1000
+    loss, accuracy = prototypical_loss(rows, TARGETS, 3)
+    expected, expected_accuracy = looped_loss(rows, TARGETS, 3)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert accuracy.item() == pytest.approx(expected_accuracy)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_computed_in_float32(dtype, autocast):
+    rows = (8 * torch.randn(35, 1600)).to(dtype).requires_grad_()
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        loss = prototypical_loss(rows, TARGETS, 3).loss
+    expected, _ = looped_loss(rows, TARGETS, 3)
+    assert loss.dtype == torch.float32
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
+    ours, theirs = (torch.autograd.grad(value, rows)[0].float() for value in (loss, expected))
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_gradients_are_finite_on_the_prototype_and_at_zero(normalize, dtype):
+    rows = torch.tensor([[1.0, 2], [0, 0], [1, 2], [0, 0]], dtype=dtype, requires_grad=True)
+    prototypical_loss(rows, torch.tensor([0, 1, 0, 1]), 1, normalize=normalize).loss.backward()
+    assert rows.grad.isfinite().all()
+
+
+def test_no_tensor_has_queries_times_classes_times_features():
+    rows = torch.randn(400, 300, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        prototypical_loss(rows, torch.arange(100).repeat(4), 1).loss.backward()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4 * rows.nbytes
+
+
+@pytest.mark.parametrize(
+    ("rows", "targets", "message"),
+    [
+        (torch.zeros(4, 2), torch.zeros(4).long(), "at least 2 classes"),
+        (torch.zeros(3, 2), torch.tensor([5, 5, 8]), "class 8 has 1 rows.*no query"),
+        (torch.zeros(35, 64, 5, 5), TARGETS, r"\(35, 64, 5, 5\).*flatten"),
+        ((torch.zeros(35, 2),), TARGETS, "tuple.*only the tensor"),
+        (torch.zeros(34, 2), TARGETS, "B = 34"),
+        (torch.zeros(35, 2), TARGETS[:, None], r"\(B,\)"),
+        (torch.zeros(35, 2), TARGETS.float(), "integers"),
+        (torch.zeros(35, 2).long(), TARGETS, "floating point"),
+    ],
+)
+def test_bad_input_is_named(rows, targets, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        prototypical_loss(rows, targets, 1)
