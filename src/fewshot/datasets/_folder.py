@@ -93,7 +93,7 @@ def _read_folder(folder: Path) -> list[tuple[str, str]]:
     classes = subfolders(folder)
     loose = sorted(p.name for p in folder.iterdir() if p.is_file() and is_image(p.name))
     if loose or not classes:
-        problem = f"{loose[0]} is in no class" if classes else "it has no subfolders"
+        problem = f"{loose[0]} is in no class" if loose else "it has no subfolders"
         raise ValueError(
             f"{folder} must hold one subfolder of images per class, but {problem}; "
             "move each image into its class's folder, or pass a CSV of path and label"
