@@ -14,7 +14,9 @@ from fewshot import heads
 
 
 def task_sampler(embeddings, labels, *sizes):
-    dataset = FeaturesDataset(labels.tolist(), embeddings)
+    dataset = FeaturesDataset(
+        labels.tolist(), embeddings, [str(n) for n in labels.unique().tolist()]
+    )
     # easyfsl passes Sampler an argument that torch no longer takes.
     with mock.patch.object(torch.utils.data.Sampler, "__init__", lambda *_, **__: None):
         return dataset, TaskSampler(dataset, *sizes)

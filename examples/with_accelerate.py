@@ -13,7 +13,7 @@ if __name__ == "__main__":
     # Accelerate deals the episodes out to the processes. So give each the same seed and no
     # rank, and make n_episodes a multiple of their number.
     sampler = EpisodicSampler(
-        dataset.targets, n_way=10, n_support=1, n_query=3, n_episodes=40, seed=0
+        dataset.targets, n_way=10, n_support=1, n_query=3, n_episodes=20, seed=0
     )
     model, optimizer, loader = accelerator.prepare(
         encoder, torch.optim.Adam(encoder.parameters()), DataLoader(dataset, batch_sampler=sampler)

@@ -56,5 +56,5 @@ if __name__ == "__main__":
         logger=False,
         enable_checkpointing=False,
     )
-    trainer.fit(ProtoNet(n_episodes=25))
+    trainer.fit(ProtoNet(n_episodes=15))
     trainer.print(f"validation accuracy {trainer.callback_metrics['val_accuracy']:.3f}")

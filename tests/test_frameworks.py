@@ -47,6 +47,7 @@ def test_stateful_dataloader_resumes_despite_prefetching(num_workers, taken):
     resumed.load_state_dict(copy.deepcopy(original.state_dict()))
     end = 16 if done < 16 else 24
     assert [batch.tolist() for batch in resumed] == stream(3, 8)[done:end]
+    assert [batch.tolist() for batch in resumed] == stream(4, 8)[end : end + 8]
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -91,11 +91,15 @@ def distinct(rng: np.random.Generator, sizes: Indices, k: int) -> Indices:
     # Elsewhere draw with replacement, then redraw each repeat of an earlier column. The rule
     # treats all values alike, so every ordered choice is equally likely.
     rows = np.flatnonzero(~dense)
-    drawn[rows] = rng.integers(sizes[rows, None], size=(len(rows), k))
+    # One bound for all rows gives the same numbers as equal bounds, four times as fast.
+    bounds = sizes[0] if sizes.min() == sizes.max() else sizes[rows, None]
+    drawn[rows] = rng.integers(bounds, size=(len(rows), k))
     bits = k.bit_length()
     while len(rows):
-        keys = np.sort(drawn[rows] << bits | np.arange(k))
-        row, place = np.nonzero(keys[:, 1:] >> bits == keys[:, :-1] >> bits)
+        keys = drawn[rows] << bits | np.arange(k)
+        keys.sort()
+        values = keys >> bits
+        row, place = np.divmod(np.flatnonzero(values[:, 1:] == values[:, :-1]), k - 1)
         drawn[rows[row], keys[row, place + 1] & ((1 << bits) - 1)] = rng.integers(sizes[rows[row]])
-        rows = rows[np.unique(row)]
+        rows = rows[np.bincount(row, minlength=len(rows)) > 0]
     return drawn

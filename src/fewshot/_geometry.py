@@ -30,8 +30,12 @@ def squared_distances(rows: Tensor, centres: Tensor) -> Tensor:
     The expansion needs no ``Q x N x D`` temporary, but its terms cancel when the points are
     far from zero. So callers first subtract the mean of the support from both arguments.
     """
-    lengths = _squared_lengths(rows).unsqueeze(-1) + _squared_lengths(centres).unsqueeze(-2)
-    return torch.add(lengths, rows @ centres.mT, alpha=-2).relu()
+    return (_squared_lengths(rows).unsqueeze(-1) - closeness(rows, centres)).relu()
+
+
+def closeness(rows: Tensor, centres: Tensor) -> Tensor:
+    """Minus :func:`squared_distances` without ``|q|^2``, which a softmax over centres ignores."""
+    return rows @ (2 * centres).mT - _squared_lengths(centres).unsqueeze(-2)
 
 
 def _squared_lengths(rows: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from fewshot.heads import Head, prototypes
 __all__ = ["Evaluation", "embed", "evaluate"]
 
 # Numbers per call of the head: on a CPU what stays in the cache, elsewhere what fills a GPU.
-_CPU_CHUNK = 1 << 19
+_CPU_CHUNK = 1 << 20
 _GPU_CHUNK = 1 << 25
 
 
@@ -157,12 +157,15 @@ def evaluate(
     done = 0
     with torch.no_grad():
         for block in _blocks(episodes, n_query, n_episodes, seed, dirichlet):
-            parts = [torch.from_numpy(part).to(device).split(chunk) for part in block]
-            for support, query, answers in zip(*parts, strict=True):
-                rows = [torch.embedding(embeddings, indices) for indices in (support, query)]
-                logits = head(rows[0], weights.expand(len(support), -1, -1), rows[1])
-                per_episode[done : done + len(support)] = _accuracy(logits, answers, n_way)
-                done += len(support)
+            n_chunks = math.ceil(len(block[0]) / chunk)
+            parts = [torch.from_numpy(part).to(device).chunk(n_chunks) for part in block]
+            for indices, answers in zip(*parts, strict=True):
+                rows = torch.embedding(embeddings, indices)
+                support, query = rows.split([n_way * n_support, n_way * n_query], 1)
+                logits = head(support, weights.expand(len(rows), -1, -1), query)
+                per_episode[done : done + len(rows)] = _accuracy(logits, answers, n_way)
+                done += len(rows)
+                del rows, support, query  # so that the next chunk reuses this warm memory
     if per_episode.isnan().any() and not embeddings.isfinite().all():
         raise ValueError(
             "the embeddings have NaN or infinite values; check the inputs and the encoder"
@@ -173,8 +176,8 @@ def evaluate(
 
 def _blocks(
     episodes: Episodes, n_query: int, n_episodes: int, seed: int, dirichlet: float | None
-) -> Iterator[tuple[Indices, Indices, Indices]]:
-    """Yield ``(E, S)`` support rows, ``(E, Q)`` shuffled query rows and their classes."""
+) -> Iterator[tuple[Indices, Indices]]:
+    """Yield ``(E, S + Q)`` rows, supports then shuffled queries, and the queries' classes."""
     size, n_way, n_support = episodes.block_size, episodes.n_way, episodes.n_support
     total = n_way * n_query
     for number, start in enumerate(range(0, n_episodes, size)):
@@ -189,7 +192,7 @@ def _blocks(
         places = rng.permuted(places, axis=1)
         query = np.take_along_axis(items[..., n_support:].reshape(size, -1), places, 1)
         support, keep = items[..., :n_support].reshape(size, -1), n_episodes - start
-        yield support[:keep], query[:keep], places[:keep] // episodes.n_query
+        yield np.hstack([support, query])[:keep], places[:keep] // episodes.n_query
 
 
 def _accuracy(logits: Tensor, answers: Tensor, n_way: int) -> Tensor:
@@ -198,7 +201,7 @@ def _accuracy(logits: Tensor, answers: Tensor, n_way: int) -> Tensor:
     if logits.shape[2] != n_way:
         raise ValueError(f"the head must score {n_way} classes, got {tuple(logits.shape)}")
     best, predictions = logits.max(2)
-    return ((predictions == answers) + 0 * best).double().mean(1)
+    return (predictions == answers).sum(1).double() / answers.shape[1] + (0 * best).sum(1)
 
 
 def _summarize(per_episode: Tensor, episodes: tuple[Any, ...]) -> Evaluation:

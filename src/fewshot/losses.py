@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fewshot._checks import check_embeddings, check_integers, check_scale, check_shapes
-from fewshot._geometry import full_precision, squared_distances, unit, widen
+from fewshot._geometry import closeness, full_precision, unit, widen
 
 __all__ = ["LossOutput", "prototypical_loss"]
 
@@ -61,7 +62,7 @@ def prototypical_loss(
         rows = rows - rows[: n_way * n_support].detach().mean(0)
         support, query = rows.split([n_way * n_support, len(answers)])
         centres = support.unflatten(0, (n_way, n_support)).mean(1)
-        return _score(-scale * squared_distances(query, centres), answers.to(embeddings.device))
+        return _score(scale * closeness(query, centres), answers.to(embeddings.device))
 
 
 def _score(logits: Tensor, answers: Tensor) -> LossOutput:
@@ -74,20 +75,21 @@ def _group(targets: Tensor, n_support: int) -> tuple[int, Tensor, Tensor]:
     """Return the number of classes, the rows as supports then queries, and each query's class."""
     if targets.is_floating_point() or targets.is_complex():
         raise TypeError(f"targets must be integers, got {targets.dtype}; use targets.long()")
-    ordered, order = targets.cpu().long().sort(stable=True)
-    labels, column, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+    # In NumPy, whose calls on a few hundred numbers cost a third of torch's.
+    values = np.array(targets.tolist(), np.int64)
+    order = values.argsort(kind="stable")
+    labels, starts, counts = np.unique(values[order], return_index=True, return_counts=True)
     if len(labels) < 2:
         raise ValueError(
             f"an episode needs at least 2 classes, but targets has {len(labels)}; "
             "draw batches with EpisodicSampler and n_way of 2 or more"
         )
-    fewest, which = counts.min(0)
-    if fewest <= n_support:
+    if counts.min() <= n_support:
         raise ValueError(
-            f"class {int(labels[which])} has {int(fewest)} rows, which leaves no query after "
+            f"class {labels[counts.argmin()]} has {counts.min()} rows, which leaves no query after "
             f"n_support={n_support}; lower n_support, or draw batches with EpisodicSampler"
         )
-    is_query = (
-        torch.arange(len(order), device="cpu") >= (counts.cumsum(0) - counts + n_support)[column]
-    )
-    return len(labels), torch.cat([order[~is_query], order[is_query]]), column[is_query]
+    is_query = np.arange(len(order)) >= (starts + n_support).repeat(counts)
+    order = np.concatenate([order[~is_query], order[is_query]])
+    answers = np.arange(len(labels)).repeat(counts - n_support)
+    return len(labels), torch.from_numpy(order), torch.from_numpy(answers)

@@ -76,14 +76,21 @@ class EpisodicSampler(Sampler[list[int]]):
         return self._n_episodes
 
     def __iter__(self) -> Iterator[list[int]]:
+        return _Pass(self)
+
+    def _draw(self, restored: bool = False) -> Iterator[list[int]]:
         # As a generator this moves the epoch on the first next(), not in iter(), which a
         # DataLoader with workers calls twice per pass.
         epoch, start = self._upcoming
-        self._upcoming = (epoch + 1, 0)
+        tentative = restored and start == 0
+        if not tentative:
+            self._upcoming = (epoch + 1, 0)
         for i in range(start, self._n_episodes):
             self._reached = (epoch, i + 1) if i + 1 < self._n_episodes else (epoch + 1, 0)
             position = i * self._world_size + self._rank
             yield self._episodes.episode(self._seed, 0 if self._fixed else epoch, position).tolist()
+        if tentative:
+            self.set_epoch(epoch + 1)
 
     @property
     def sampler(self) -> Self:
@@ -109,3 +116,24 @@ class EpisodicSampler(Sampler[list[int]]):
             )
         self._seed = state["seed"]
         self._upcoming = self._reached = (state["epoch"], state["position"])
+
+
+class _Pass(Iterator[list[int]]):
+    """One pass over a sampler, which notices being restored by torchdata's StatefulDataLoader.
+
+    Restored between two epochs, that loader lets its workers prefetch from a pass and then
+    throws it away. So such a pass only uses up its epoch by finishing.
+    """
+
+    def __init__(self, sampler: EpisodicSampler) -> None:
+        self._sampler, self._episodes = sampler, sampler._draw()
+
+    def __next__(self) -> list[int]:
+        return next(self._episodes)
+
+    def state_dict(self) -> dict[str, int]:
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._sampler.load_state_dict(state)
+        self._episodes = self._sampler._draw(restored=True)
