@@ -26,7 +26,7 @@ def _seeded():
 def real_data():
     if not os.environ.get("FEWSHOT_DATA"):
         pytest.skip("set FEWSHOT_DATA to a folder that holds omniglot-py/ and cifar-fs/")
-    return Path(os.environ["FEWSHOT_DATA"])
+    return Path(os.environ["FEWSHOT_DATA"]).resolve()
 
 
 @pytest.fixture(scope="session")

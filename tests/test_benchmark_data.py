@@ -145,6 +145,8 @@ def test_real_omniglot_has_the_published_splits(real_data):
 
 
 def test_real_cifar_fs_equals_its_files(real_data):
+    if not (real_data / "cifar-fs").is_dir():
+        pytest.skip("FEWSHOT_DATA has no cifar-fs/ folders")
     dataset = CIFARFS(real_data, "test")
     image, target = dataset[600]
     file = min((real_data / "cifar-fs/test/bed").iterdir())

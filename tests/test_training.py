@@ -234,3 +234,12 @@ def test_flips_are_mirror_images_and_crops_stay_inside():
     spans = cropped.amax((1, 2, 3)) - cropped.amin((1, 2, 3))
     assert cropped.min() > 0.999
     assert (spans.min().item(), spans.max().item()) == pytest.approx((0.7, 1), abs=0.02)
+
+
+def test_frozen_layers_and_an_encoders_own_preprocess_are_left_alone():
+    encoder = Conv4Encoder(1, 2, 2)
+    encoder.preprocess = own = nn.Identity()
+    encoder.blocks[0][1].eval()
+    train(encoder, Glyphs("val"), replace(job.CONFIG, n_episodes=2))
+    assert [int(block[1].num_batches_tracked) for block in encoder.blocks] == [0, 2, 2, 2]
+    assert encoder.preprocess is own

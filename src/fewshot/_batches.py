@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from tqdm import tqdm
 
 from fewshot._checks import check_embeddings, check_integers, kind
+from fewshot._images import preprocess_of
 
 Device = torch.device | str | int | None
 
@@ -34,7 +35,8 @@ def move(inputs: Any, device: Device) -> Any:
 def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Enter train mode, or eval mode without gradients; then put each submodule's mode back."""
     modes = [(m, m.training) for m in module.modules()]
-    module.train(training)
+    if not (training and module.training):  # or layers frozen with eval() would thaw
+        module.train(training)
     try:
         with torch.set_grad_enabled(training):
             yield
@@ -82,7 +84,7 @@ def batches(data: Any, batch_size: int, encoder: nn.Module | None, progress: boo
     Paths and Pillow images go through the encoder's ``preprocess``, if it has one.
     """
     check_integers(1, batch_size=batch_size)
-    preprocess = getattr(encoder, "preprocess", None)
+    preprocess = preprocess_of(encoder)
     with progress_bar("embedding", len(data), progress) as bar:
         for start in range(0, len(data), batch_size):
             stop = min(start + batch_size, len(data))

@@ -139,6 +139,12 @@ class Preprocess:
         return (pixels(picture, self) / 255 - mean) / std
 
 
+def preprocess_of(owner: object) -> Preprocess | None:
+    """Return an encoder's or a data set's ``preprocess``, unless that name means something else."""
+    found = getattr(owner, "preprocess", None)
+    return found if isinstance(found, Preprocess) else None
+
+
 def pixels(image: Image.Image, how: Preprocess) -> Tensor:
     """Return an RGB picture as uint8 ``(C, size, size)``: every step but ``mean`` and ``std``."""
     side = how.resize or how.size

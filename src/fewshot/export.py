@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fewshot._checks import require
 from fewshot._files import FORMAT_VERSION, PathLike, write_atomically
-from fewshot._images import Preprocess
+from fewshot._images import preprocess_of
 from fewshot.classifiers import PrototypicalClassifier
 
 __all__ = ["to_onnx"]
@@ -65,11 +65,11 @@ def to_onnx(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
     model = program.model_proto
-    preprocess = getattr(classifier.encoder, "preprocess", None)
+    preprocess = preprocess_of(classifier.encoder)
     metadata = {
         "format_version": FORMAT_VERSION,
         "classes": classifier.classes,
-        "preprocess": asdict(preprocess) if isinstance(preprocess, Preprocess) else None,
+        "preprocess": asdict(preprocess) if preprocess else None,
         "threshold": classifier.calibration.threshold if classifier.calibration else None,
     }
     for key, value in metadata.items():

@@ -14,6 +14,7 @@ from fewshot import _files
 from fewshot._batches import as_items, batches, device_of, encode, in_mode, move
 from fewshot._checks import check_scale
 from fewshot._geometry import full_precision, squared_distances, unit, widen
+from fewshot._images import preprocess_of
 from fewshot._labels import encode_labels
 from fewshot.classifiers._calibration import Calibration, calibration_from
 from fewshot.classifiers._memory import Memory, remember
@@ -277,7 +278,7 @@ class PrototypicalClassifier(nn.Module):
 
     def _labelled(self, inputs: Any, labels: Any) -> tuple[Any, Any]:
         if isinstance(inputs, str | os.PathLike):
-            if (preprocess := getattr(self.encoder, "preprocess", None)) is None:
+            if (preprocess := preprocess_of(self.encoder)) is None:
                 raise TypeError(
                     "reading a folder needs an encoder with preprocessing; "
                     "set encoder.preprocess = datasets.Preprocess(size=...)"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fewshot import plots
 from fewshot._checks import require
-from fewshot._images import find_images
+from fewshot._images import find_images, preprocess_of
 from fewshot.classifiers import PrototypicalClassifier
 from fewshot.cli._text import print_table, printable
 from fewshot.datasets import ImageFolder, Preprocess
@@ -61,7 +61,7 @@ def predict(arguments: Namespace) -> None:
     if arguments.sheet:
         require("matplotlib", "plot")
     classifier = PrototypicalClassifier.load(arguments.model).to(arguments.device)
-    if getattr(classifier.encoder, "preprocess", None) is None:
+    if preprocess_of(classifier.encoder) is None:
         raise ValueError(
             f"{arguments.model} was fitted on tensors and cannot read images; predict in Python"
         )

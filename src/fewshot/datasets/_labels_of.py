@@ -17,6 +17,7 @@ def labels_of(dataset: Any) -> list[Any]:
     read once. Equal labels in the parts of a ``ConcatDataset`` are one class.
 
     Example:
+        >>> import torch
         >>> from torch.utils.data import Subset, TensorDataset
         >>> dataset = TensorDataset(torch.rand(4, 2), torch.tensor([5, 6, 7, 8]))
         >>> labels_of(Subset(dataset, [3, 0]))

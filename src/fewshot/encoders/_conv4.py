@@ -24,6 +24,7 @@ class Conv4Encoder(nn.Module):
         out_channels: Width of the last block.
 
     Example:
+        >>> import torch
         >>> Conv4Encoder(in_channels=1)(torch.rand(8, 1, 28, 28)).shape
         torch.Size([8, 64])
     """

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fewshot import _files
-from fewshot._images import Preprocess
+from fewshot._images import Preprocess, preprocess_of
 from fewshot.encoders._conv4 import Conv4Encoder
 from fewshot.encoders._pretrained import PretrainedEncoder
 from fewshot.encoders._resnet12 import ResNet12Encoder
@@ -41,7 +41,7 @@ def read_run(source: _files.PathLike) -> dict[str, Any] | None:
 def pack(encoder: nn.Module, weights: dict[str, Any] | None = None) -> dict[str, Any]:
     """Describe an encoder, with the given ``state_dict`` or its own."""
     weights = encoder.state_dict() if weights is None else weights
-    preprocess = getattr(encoder, "preprocess", None)
+    preprocess = preprocess_of(encoder)
     kind = next((name for name, cls in KINDS.items() if type(encoder) is cls), None)
     if isinstance(encoder, PretrainedEncoder):
         weights = encoder._portable(weights)
@@ -51,7 +51,7 @@ def pack(encoder: nn.Module, weights: dict[str, Any] | None = None) -> dict[str,
         "kind": kind,
         "name": type(encoder).__name__,
         "arguments": encoder._arguments if kind else None,
-        "preprocess": asdict(preprocess) if isinstance(preprocess, Preprocess) else None,
+        "preprocess": asdict(preprocess) if preprocess else None,
         "weights": dict(weights),
     }
 

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from fewshot import _files
 from fewshot._batches import Device
 from fewshot._geometry import unit
-from fewshot._images import subfolders
+from fewshot._images import preprocess_of, subfolders
 from fewshot.datasets import ImageFolder, labels_of
 from fewshot.datasets._labels_of import names_of
 from fewshot.datasets._memory import check_split
@@ -80,7 +80,7 @@ def _test_data(
     split: str | None,
     download: bool,
 ) -> tuple[str, Any]:
-    preprocess: Any = getattr(encoder, "preprocess", None)
+    preprocess = preprocess_of(encoder)
     path = Path(source).expanduser() / SETTINGS_FILE
     settings = _files.load_json(path, "settings") if path.is_file() else {"metadata": {}}
     recipe, own_data = settings["metadata"].get("recipe", {}), settings["metadata"].get("data")

@@ -8,6 +8,7 @@ from torch.utils.data import Dataset
 
 from fewshot import datasets, heads
 from fewshot._files import PathLike
+from fewshot._images import preprocess_of
 from fewshot.encoders import PretrainedEncoder
 from fewshot.encoders._stored import read_run, unpack
 
@@ -50,7 +51,7 @@ def open_benchmark(
 
 def for_encoder(dataset: Any, encoder: nn.Module | None) -> Any:
     """Return a built-in data set with its images as ``encoder`` expects them."""
-    preprocess = getattr(encoder, "preprocess", None)
+    preprocess = preprocess_of(encoder)
     return dataset if preprocess in (None, dataset.preprocess) else _Redone(dataset, preprocess)
 
 

@@ -15,6 +15,7 @@ from fewshot import _files, plots
 from fewshot._batches import Device
 from fewshot._episodes import Episodes
 from fewshot._geometry import unit
+from fewshot._images import preprocess_of
 from fewshot.datasets import ImageFolder, Preprocess
 from fewshot.encoders import Conv4Encoder, ResNet12Encoder, load_encoder
 from fewshot.evaluation import Evaluation, embed, evaluate
@@ -129,13 +130,12 @@ def _open(
     recipe: Recipe, encoder: nn.Module | None, data: _files.PathLike | None, download: bool
 ) -> tuple[Any, Any, Any]:
     """Open the training, validation and test sets."""
-    own = getattr(encoder, "preprocess", None)
     if recipe.dataset == "folder":
         if data is None:
             raise ValueError(
                 "this recipe trains on your own images; say where they are with --data"
             )
-        preprocess = own or Preprocess(size=recipe.size or 84)
+        preprocess = preprocess_of(encoder) or Preprocess(size=recipe.size or 84)
         training, validation, test = ImageFolder(data, preprocess).split(seed=recipe.config.seed)
         return training, validation if recipe.val_split else None, test
     if recipe.dataset == "glyphs" and data is not None:

@@ -17,7 +17,7 @@ from fewshot._batches import Device, device_of, in_mode, progress_bar
 from fewshot._episodes import Episodes
 from fewshot._files import PathLike
 from fewshot._geometry import unit, widen
-from fewshot._images import Preprocess
+from fewshot._images import preprocess_of
 from fewshot.datasets import labels_of
 from fewshot.evaluation import embed, evaluate
 from fewshot.heads import Head, prototypes
@@ -44,8 +44,11 @@ def train(
     """Train ``encoder`` in place on episodes of ``dataset``.
 
     The encoder ends on ``device``, in the mode it came in, with the weights that did best on
-    ``validation``, or else the last ones. In an initialised ``torch.distributed`` group, each
-    process takes its own episodes, gradients are averaged, and rank 0 writes. Ctrl-C saves first.
+    ``validation``, or else the last ones, and takes on the data set's ``preprocess``. If it comes
+    in train mode, layers that you froze with ``eval()`` stay frozen.
+
+    In an initialised ``torch.distributed`` group, each process takes its own episodes, gradients
+    are averaged, and rank 0 writes. Ctrl-C saves first.
 
     Args:
         encoder: Any module that maps a batch to ``(B, D)``.
@@ -91,7 +94,8 @@ def train(
     }
     folder = None if out is None else RunFolder(out, settings, dataset, validation)
     state = folder.check(resume) if folder else None
-    if isinstance(preprocess := getattr(dataset, "preprocess", None), Preprocess):
+    name_is_free = preprocess_of(encoder) or not hasattr(encoder, "preprocess")
+    if name_is_free and (preprocess := preprocess_of(dataset)):
         encoder.preprocess = preprocess  # type: ignore[assignment]
 
     with ExitStack() as stack:

@@ -1,0 +1,127 @@
+"""Guards for what every later release must keep: names, stored files and the layering."""
+
+import argparse
+import ast
+import dataclasses
+import importlib
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import python
+from torch.utils.data import TensorDataset
+
+import fewshot
+from fewshot import PrototypicalClassifier, TrainConfig, recipes, train
+from fewshot.cli._parser import build_parser
+from fewshot.encoders import load_encoder
+
+HERE = Path(__file__).parent
+LAYERS = [
+    ["samplers", "encoders", "heads", "datasets"],
+    ["losses", "classifiers", "evaluation", "plots"],
+    ["training", "recipes", "export"],
+    ["cli"],
+]
+LAYER = {name: number for number, names in enumerate(LAYERS, 1) for name in names}
+
+
+def signature(function):
+    full = inspect.signature(function)
+    parameters = [
+        p.replace(annotation=p.empty, default=getattr(p.default, "__name__", p.default))
+        if inspect.isfunction(p.default)
+        else p.replace(annotation=p.empty)
+        for p in full.parameters.values()
+        if not p.name.startswith("_")
+    ]
+    return str(full.replace(parameters=parameters, return_annotation=full.empty))
+
+
+def public_interface():
+    yield from (f"fewshot.{name}" for name in fewshot.__all__)
+    for module in LAYER:
+        imported = importlib.import_module(f"fewshot.{module}")
+        for name in imported.__all__:
+            value = getattr(imported, name)
+            yield f"{module}.{name}{'' if name == 'Head' else signature(value)}"
+            for member, item in vars(value).items() if inspect.isclass(value) else ():
+                if not member.startswith("_") and isinstance(item, property):
+                    yield f"{module}.{name}.{member}"
+                elif not member.startswith("_") and inspect.isroutine(getattr(value, member)):
+                    yield f"{module}.{name}.{member}{signature(getattr(value, member))}"
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for command, parser in commands.choices.items():
+        for a in parser._actions[1:]:
+            choices = f" from {' '.join(a.choices)}" if a.choices else ""
+            yield f"fewshot {command} {(a.option_strings or [a.dest])[0]} = {a.default}{choices}"
+    yield from (f"recipe {name}" for name in recipes.names())
+
+
+def test_the_public_interface_is_the_recorded_one():
+    """Add to public_interface.txt when you add a name. Never remove or reorder an argument."""
+    assert list(public_interface()) == (HERE / "public_interface.txt").read_text().splitlines()
+
+
+def test_imports_go_down_the_layers():
+    package = Path(fewshot.__file__).parent
+    for path in package.rglob("*.py"):
+        own = path.relative_to(package).parts[0].removesuffix(".py")
+        if own in ("__init__", "__main__"):
+            continue
+        assert own in LAYER or own.startswith("_")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for top, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+                    if top == "fewshot" and rest[:1] != [own]:
+                        layer = LAYER.get(rest[0], 0) if rest else 4
+                        assert layer <= LAYER.get(own, 0), f"{path} imports {rest}"
+                        assert not layer == LAYER.get(own) == 1, f"{path} imports {rest}"
+
+
+def test_importing_loads_neither_torchvision_nor_an_extra():
+    loaded = python("-c", "import sys, fewshot, fewshot.cli; print(*sys.modules)").split()
+    assert not {"torchvision", "matplotlib", "transformers", "timm", "onnx", "onnxruntime"} & set(
+        loaded
+    )
+
+
+# The files in format-1/ were written by the release that introduced the format. Never rewrite them.
+STORED = HERE / "format-1"
+IMAGES = torch.arange(8 * 3 * 16 * 16).view(8, 3, 16, 16).sqrt().mul(3).sin()
+STOPPED = TrainConfig(n_way=2, n_support=1, n_query=1, n_episodes=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("conv4", [0.88459, 0.91913]),
+        ("resnet12", [0.75562, 4.6251]),
+        ("pretrained", [0.061219, 0.81196]),
+    ],
+)
+def test_stored_classifiers_open_whole(name, expected):
+    classifier = PrototypicalClassifier.load(STORED / f"{name}.pt")
+    assert (classifier.classes, classifier.counts.tolist()) == (["cat", "été"], [2, 2])
+    assert (classifier.calibration.keep, classifier.encoder.preprocess.size) == (0.8, 16)
+    assert None not in classifier.leave_one_out().values()
+    assert classifier.distances(IMAGES[7:])[0].tolist() == pytest.approx(expected, rel=2e-3)
+
+
+def test_a_stored_run_opens_and_resumes(tmp_path):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    dataset = TensorDataset(IMAGES, torch.arange(8) % 4)
+    history = train(load_encoder(run), dataset, STOPPED, out=run, resume=True)
+    assert [record["episode"] for record in history] == [2, 4]
+    assert [record["loss"] for record in history] == pytest.approx([1.11687, 1.10117], rel=1e-3)
+
+
+def test_a_stored_recipe_opens():
+    recipe = recipes.load(STORED / "recipe.json")
+    assert dataclasses.astuple(recipe.config.augment) == (0.15, 1, False, 0)
+    assert recipe.encoder_options == {"widths": [32, 64, 128, 256]}
+    assert recipe.tests[0].published == 0.96
