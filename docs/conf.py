@@ -18,10 +18,15 @@ autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
 
-doctest_global_setup = "import torch\n" + "\n".join(
-    f"from fewshot.{name} import *"
-    for name in ["samplers", "encoders", "heads", "datasets", "losses", "classifiers", "evaluation", "training", "recipes"]
-)
+doctest_global_setup = """
+import torch
+from fewshot import *
+from fewshot.datasets import *
+from fewshot.encoders import *
+from fewshot.heads import *
+from fewshot.recipes import load
+from fewshot.training import Augment
+"""
 
 # The command line's reference is its --help.
 commands = build_parser()._subparsers._group_actions[0].choices

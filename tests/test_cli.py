@@ -10,6 +10,7 @@ from PIL import Image
 from torch import nn
 
 from fewshot import Conv4Encoder, PrototypicalClassifier, TrainConfig, recipes, train
+from fewshot.cli import main
 from fewshot.datasets import ImageFolder, Preprocess
 from fewshot.encoders import load_encoder
 
@@ -127,6 +128,18 @@ def test_fit_add_predict_reject(cli, run, photos):
         "unknown",
     ]
     assert cli("predict", "m.pt", *queries).splitlines()[0].endswith("\t\tnone of these")
+
+
+def test_broken_files_are_all_named_and_cost_no_other_answer(cli, run, photos, capsys):
+    examples = photos("examples", COLORS, n=2)
+    cli("fit", examples, "--encoder", run, "--out", "m.pt")
+    for name in ("green/a.jpg", "red/b.jpg"):
+        (examples / name).write_text("not an image")
+    error = cli("fit", examples, "--add", "--out", "m.pt", fails=True)
+    assert "a.jpg" in error and "b.jpg" in error
+    assert main(["predict", "m.pt", str(examples), "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert (len(json.loads(out)), err.splitlines()[-1]) == (6, error)
 
 
 def test_one_example_per_class_cannot_be_calibrated(cli, run, photos):

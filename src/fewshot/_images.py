@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -74,6 +75,31 @@ def read_image(source: PathLike | IO[bytes]) -> Image.Image:
         raise ValueError(
             f"cannot read the image {name} ({reason}); save it again as JPEG or PNG, or remove it"
         ) from None
+
+
+def read_all(paths: Iterable[str], failures: list[str]) -> Iterator[tuple[str, Image.Image]]:
+    """Yield each readable image with its path, and note the others for :func:`report`."""
+    for path in paths:
+        try:
+            yield path, read_image(path)
+        except ValueError as error:
+            failures.append(str(error) if not failures else path)
+
+
+def report(failures: list[str]) -> None:
+    """Raise one error that names the images :func:`read_all` could not read, if any."""
+    if failures:
+        more = f" and {len(failures) - 21} more" if len(failures) > 21 else ""
+        others = f". Also unreadable: {', '.join(failures[1:21])}{more}" if failures[1:] else ""
+        raise ValueError(failures[0] + others)
+
+
+def check_readable(paths: Iterable[str]) -> None:
+    """Decode every image, so that a user learns of all broken ones at once and before any work."""
+    failures: list[str] = []
+    for _ in read_all(paths, failures):
+        pass
+    report(failures)
 
 
 def as_seen(image: Image.Image) -> Image.Image:

@@ -365,7 +365,7 @@ class PrototypicalClassifier(nn.Module):
         return result
 
     def _answers(
-        self, inputs: Any, reject: bool, batch_size: int, progress: bool
+        self, inputs: Any, reject: bool, batch_size: int = 64, progress: bool = False
     ) -> list[tuple[Any, float]]:
         """Return each input's label, or ``None`` if rejected, and its highest probability."""
         if reject and self.calibration is None:

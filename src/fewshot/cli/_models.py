@@ -4,11 +4,16 @@ import json
 import os
 import sys
 from argparse import Namespace
+from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from fewshot import plots
+from fewshot._batches import progress_bar
 from fewshot._checks import require
-from fewshot._images import find_images, preprocess_of
+from fewshot._images import check_readable, find_images, preprocess_of, read_all, report
 from fewshot.classifiers import PrototypicalClassifier
 from fewshot.cli._text import print_table, printable
 from fewshot.datasets import ImageFolder, Preprocess
@@ -16,13 +21,14 @@ from fewshot.export import to_onnx
 from fewshot.recipes._parts import open_encoder
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
+_BATCH_SIZE = 16
 _SHEET_IMAGES = 100
 
 
 def fit(arguments: Namespace) -> None:
     """Make a classifier from a few labelled images, or add to one."""
     out, keep = Path(arguments.out), arguments.keep
-    ImageFolder(arguments.examples, Preprocess(size=1))  # fail before an encoder is fetched
+    check_readable(ImageFolder(arguments.examples, Preprocess(size=1)).paths)
     if arguments.add:
         if arguments.encoder:
             raise ValueError("--add uses the encoder that is in the model; leave out --encoder")
@@ -34,7 +40,9 @@ def fit(arguments: Namespace) -> None:
             )
         encoder, scale, normalize = open_encoder(arguments.encoder or DEFAULT_ENCODER)
         classifier = PrototypicalClassifier(encoder, scale=scale, normalize=normalize)
-    classifier.to(arguments.device).partial_fit(arguments.examples, batch_size=16, progress=True)
+    classifier.to(arguments.device).partial_fit(
+        arguments.examples, batch_size=_BATCH_SIZE, progress=True
+    )
     if classifier.counts.max() > 1:
         classifier.calibrate(
             keep=keep or (classifier.calibration.keep if classifier.calibration else 0.95)
@@ -61,34 +69,45 @@ def predict(arguments: Namespace) -> None:
     if arguments.sheet:
         require("matplotlib", "plot")
     classifier = PrototypicalClassifier.load(arguments.model).to(arguments.device)
-    if preprocess_of(classifier.encoder) is None:
+    if (preprocess := preprocess_of(classifier.encoder)) is None:
         raise ValueError(
             f"{arguments.model} was fitted on tensors and cannot read images; predict in Python"
         )
-    answers = classifier._answers(paths, arguments.reject, batch_size=16, progress=True)
+
+    # A broken file is reported at the end, so that it does not cost the answers for the others.
+    failures: list[str] = []
+    inputs = ((path, preprocess(image)) for path, image in read_all(paths, failures))
+    answers: list[tuple[str, Any, float]] = []
+    with progress_bar("predicting", len(paths), shown=True) as bar:
+        while batch := list(islice(inputs, _BATCH_SIZE)):
+            found = classifier._answers(torch.stack([x for _, x in batch]), arguments.reject)
+            answers += [(path, *answer) for (path, _), answer in zip(batch, found, strict=True)]
+            bar.update(len(batch))
+
     if arguments.json:
         records = [
             {"path": path, "label": label, "probability": None if label is None else probability}
-            for path, (label, probability) in zip(paths, answers, strict=True)
+            for path, label, probability in answers
         ]
         print(json.dumps(records, indent=1))
     else:
-        for path, (label, probability) in zip(paths, answers, strict=True):
+        for path, label, probability in answers:
             answer = (
                 "\tnone of these" if label is None else f"{printable(label)}\t{probability:.3f}"
             )
             print(f"{printable(path)}\t{answer}")
-    if arguments.sheet:
+    if arguments.sheet and (shown := answers[:_SHEET_IMAGES]):
         captions = [
             printable(Path(path).name)
             + "\n"
             + ("(none of these)" if label is None else f"{printable(label)} {p:.0%}")
-            for path, (label, p) in zip(paths[:_SHEET_IMAGES], answers, strict=False)
+            for path, label, p in shown
         ]
-        plots.contact_sheet(paths[:_SHEET_IMAGES], captions).savefig(arguments.sheet)
+        plots.contact_sheet([path for path, _, _ in shown], captions).savefig(arguments.sheet)
         print(
-            f"Saved {arguments.sheet} with {len(captions)} of {len(paths)} images", file=sys.stderr
+            f"Saved {arguments.sheet} with {len(shown)} of {len(answers)} images", file=sys.stderr
         )
+    report(failures)
 
 
 def export(arguments: Namespace) -> None:

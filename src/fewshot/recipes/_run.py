@@ -15,7 +15,7 @@ from fewshot import _files, plots
 from fewshot._batches import Device
 from fewshot._episodes import Episodes
 from fewshot._geometry import unit
-from fewshot._images import preprocess_of
+from fewshot._images import check_readable, preprocess_of
 from fewshot.datasets import ImageFolder, Preprocess
 from fewshot.encoders import Conv4Encoder, ResNet12Encoder, load_encoder
 from fewshot.evaluation import Evaluation, embed, evaluate
@@ -136,7 +136,9 @@ def _open(
                 "this recipe trains on your own images; say where they are with --data"
             )
         preprocess = preprocess_of(encoder) or Preprocess(size=recipe.size or 84)
-        training, validation, test = ImageFolder(data, preprocess).split(seed=recipe.config.seed)
+        folder = ImageFolder(data, preprocess)
+        training, validation, test = folder.split(seed=recipe.config.seed)
+        check_readable(folder.paths)
         return training, validation if recipe.val_split else None, test
     if recipe.dataset == "glyphs" and data is not None:
         raise ValueError(
