@@ -110,6 +110,7 @@ def test_preprocess_equals_torchvisions_resize_and_crop(shape):
     [
         'path,label\ncat/0.png,cat\n"été, 2/0.png","été, 2"\n',
         "\ufeffPath;Label\r\ncat\\0.png;cat\r\n;\r\nété, 2\\0.png;été, 2\r\n",
+        unicodedata.normalize("NFD", "path|label\ncat/0.png|cat\nété,\xa02/0.png|été,\xa02"),
         "My photos\t\t\n\nid\tCLASS\tFile name\n1\tété, 2\tété, 2/0.png\n2\t cat \t./cat/0.png",
         'sep=,\n,path, label,\n,cat/0.png, cat,\n,cat/0.png,cat\n,"été, 2/0.png", "été, 2",\n,,,\n',
     ],

@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
+from typing import Literal
 
 _PATH_HEADERS = {"path", "filename", "file", "filepath", "image", "imagepath"}
 _LABEL_HEADERS = {"label", "class", "category", "classname"}
@@ -36,8 +38,10 @@ def read_table(path: Path, base: Path) -> list[tuple[str, str]]:
             )
         if "\n" in file + label:
             raise ValueError(f"{where} ends a value that spans lines; check the quotes above it")
-        image = base / file.replace("\\", "/")
-        if not image.is_file():
+        label = _plain(label)
+        spellings = (file, _plain(file), _plain(file, "NFD"))
+        candidates = (base / spelling.replace("\\", "/") for spelling in spellings)
+        if (image := next(filter(Path.is_file, candidates), None)) is None:
             raise FileNotFoundError(f"{where}: there is no file {file!r} relative to {base}")
         first_label, first_line = found.setdefault(str(image), (label, line))
         if first_label != label:
@@ -48,6 +52,11 @@ def read_table(path: Path, base: Path) -> list[tuple[str, str]]:
     if not found:
         raise ValueError(f"{path} has no rows under its header; add one row per image")
     return [(file, label) for file, (label, _) in found.items()]
+
+
+def _plain(text: str, form: Literal["NFC", "NFD"] = "NFC") -> str:
+    """Undo differences that nobody can see: no-break spaces, and how accents are encoded."""
+    return unicodedata.normalize(form, text.replace("\xa0", " "))
 
 
 def _find_header(path: Path, text: str) -> tuple[int, list[int], list[tuple[int, list[str]]]]:
