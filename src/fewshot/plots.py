@@ -171,7 +171,7 @@ def embeddings(embeddings: Tensor, labels: Any) -> "Figure":
     for code, name in enumerate(classes):
         xs, ys = points[codes == code].T
         centre = xs.mean(), ys.mean()
-        axes.scatter(xs, ys, s=12, alpha=0.5, color=f"C{code % 10}", linewidths=0)
+        axes.scatter(xs, ys, s=18, alpha=0.7, color=f"C{code % 10}", linewidths=0)
         axes.scatter(
             *centre, s=200, marker="*", color=f"C{code % 10}", edgecolors="black", zorder=3
         )
