@@ -235,3 +235,25 @@ def test_rejection_is_opt_in_and_is_not_the_class_called_unknown():
     assert classifier.fit(rows, list("abcd")).calibration is None
     with pytest.raises(ValueError, match="more than one example"):
         classifier.calibrate()
+
+
+def test_numpy_arguments_compiled_encoders_and_home_folders_can_be_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    encoder = Conv4Encoder(3, np.int64(4))
+    encoder.preprocess = Preprocess(size=np.int64(16), invert=np.True_)
+    classifier = fitted(encoder)
+    classifier.encoder = torch.compile(encoder, backend="eager")
+    classifier.save("~/model.pt")
+    loaded = PrototypicalClassifier.load(tmp_path / "model.pt").encoder
+    assert same_weights(loaded.state_dict(), encoder.state_dict())
+    assert loaded.preprocess == encoder.preprocess
+
+
+def test_a_learned_scale_loads_into_a_default_instance():
+    classifier = PrototypicalClassifier(scale=nn.Parameter(torch.tensor(3.0))).fit(
+        torch.eye(2), [0, 1]
+    )
+    fresh = PrototypicalClassifier()
+    fresh.load_state_dict(classifier.state_dict())
+    assert_close(fresh(torch.eye(2)), classifier(torch.eye(2)))

@@ -164,6 +164,7 @@ def test_mistakes_are_one_line(cli, run, photos, monkeypatch):
         (["train", "--data", examples], "at least 6 classes"),
         (["evaluate", run], "--data"),
         (["evaluate", run, "--data", examples, "--n-support", 9], "class 'green' has 4"),
+        (["evaluate", run, "--data", examples, "--split", "vall"], "no split"),
         (["evaluate", run, "--head", "maml"], "invalid choice"),
         (["fit", "nowhere", "--out", "x.pt"], "nowhere"),
         (["predict", "cut.pt", examples], "truncated"),
@@ -200,6 +201,8 @@ def test_lakes_runs_are_scored_by_their_answer_files_and_refuse_seen_alphabets(c
     seen = ImageFolder(photos("seen", {"Avesta 1": (0, 0, 0), "b": (9, 9, 9)}), Preprocess(size=16))
     train(Conv4Encoder(3, 2, 2), seen, ONE_STEP, out="seen-run")
     assert "Avesta" in cli("evaluate", "seen-run", "--dataset", "lake-runs", fails=True)
+    train(load_encoder("seen-run"), ImageFolder("base", Preprocess(size=16)), ONE_STEP, out="tuned")
+    assert "Avesta" in cli("evaluate", "tuned", "--dataset", "lake-runs", fails=True)
     train(nn.Linear(2, 2), [(torch.rand(2), i % 2) for i in range(4)], ONE_STEP, out="nameless")
     assert "does not record" in cli("evaluate", "nameless", "--dataset", "lake-runs", fails=True)
 

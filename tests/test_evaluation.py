@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import clusters
@@ -98,7 +99,14 @@ def test_embed_takes_tensors_data_sets_and_lists_and_leaves_the_encoder_alone():
     encoder, images = Conv4Encoder(1, 4, 4), torch.rand(7, 1, 16, 16)
     encoder.blocks[1].eval()
     modes = [module.training for module in encoder.modules()]
-    forms = [images, images.numpy(), list(images), TensorDataset(images, torch.arange(7))]
+    shuffled_index = pd.Series(list(images), index=range(6, -1, -1))
+    forms = [
+        shuffled_index,
+        images,
+        images.numpy(),
+        list(images),
+        TensorDataset(images, torch.arange(7)),
+    ]
     results = [embed(encoder, data, batch_size=3) for data in forms]
     assert [module.training for module in encoder.modules()] == modes
     assert encoder.blocks[0][1].num_batches_tracked == 0
@@ -118,3 +126,9 @@ def test_embed_takes_tensors_data_sets_and_lists_and_leaves_the_encoder_alone():
 def test_an_encoder_with_the_wrong_output_is_named(encoder, message):
     with pytest.raises((ValueError, TypeError), match=message):
         embed(encoder, torch.rand(5, 3, 4))
+
+
+def test_embed_does_not_move_an_encoder_that_is_already_there():
+    encoder = nn.Linear(2, 2)
+    encoder._apply = None  # every move goes through this, and reallocates an RNN on CUDA
+    assert embed(encoder, torch.ones(3, 2), device="cpu").shape == (3, 2)

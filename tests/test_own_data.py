@@ -1,15 +1,17 @@
 """Folders, CSV files and images as users have them."""
 
 import pickle
+import struct
 import unicodedata
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from fewshot._images import read_image
 from fewshot.datasets import ImageFolder, Preprocess, labels_of
 
 SMALL = Preprocess(size=8)
@@ -79,12 +81,24 @@ def test_every_mode_gives_the_colour_a_person_sees(image, name, expected, tmp_pa
     assert (SMALL(tmp_path / name)[:, 4, 4] * 255).tolist() == pytest.approx(expected, abs=2)
 
 
-def test_orientation_is_applied(tmp_path):
-    upright = Image.linear_gradient("L")
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    upright.rotate(90).save(tmp_path / "a.jpg", exif=exif)
-    torch.testing.assert_close(SMALL(tmp_path / "a.jpg"), SMALL(upright), atol=0.02, rtol=0)
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_once(orientation, suffix, tmp_path):
+    exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
+    exif[0x0112] = orientation
+    Image.fromarray(np.arange(96, dtype=np.uint8).reshape(8, 12)).save(path, exif=exif)
+    expected = SMALL(Image.fromarray(np.array(ImageOps.exif_transpose(Image.open(path)))))
+    for source in (path, Image.open(path), read_image(path)):
+        assert torch.equal(SMALL(source), expected)
+
+
+def test_a_mistyped_tag_beside_the_orientation_does_no_harm(tmp_path):
+    entries = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(
+        "<HHI4s", 0x0128, 2, 4, b"in."
+    )
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.new("RGB", (20, 10)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_image(tmp_path / "a.jpg").size == (10, 20)
 
 
 @pytest.mark.parametrize("side", [11_000, 60_000])

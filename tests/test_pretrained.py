@@ -140,3 +140,10 @@ def test_hub_models(name, hub, tmp_path, monkeypatch):
         expected = T.AutoModel.from_pretrained(name)(**inputs).pooler_output
     assert torch.cosine_similarity(encoder(encoder.preprocess(PICTURE)[None]), expected) > 0.99
     check_saved_and_exported(*classifier_on(encoder), tmp_path, monkeypatch)
+
+
+def test_a_masked_autoencoder_sees_the_whole_image(tmp_path):
+    save_tiny("vit", tmp_path)
+    T.ViTMAEModel(T.ViTMAEConfig(**VISION, initializer_range=0.5)).save_pretrained(tmp_path)
+    first, *others = PretrainedEncoder(tmp_path)(torch.rand(1, 3, 32, 32).repeat(9, 1, 1, 1))
+    assert_close(others, [first] * 8)

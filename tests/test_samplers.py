@@ -179,3 +179,11 @@ def test_it_pickles_and_has_no_attribute_that_frameworks_act_on():
     original = sampler()
     assert list(pickle.loads(pickle.dumps(original))) == list(original)
     assert not any(hasattr(original, name) for name in ("batch_size", "drop_last", "generator"))
+
+
+def test_state_follows_set_epoch_after_an_unfinished_pass():
+    original, resumed = sampler(), sampler()
+    next(iter(original))
+    original.set_epoch(1)
+    resumed.load_state_dict(original.state_dict())
+    assert list(resumed) == list(original)

@@ -60,6 +60,7 @@ def test_preloading_a_built_in_data_set_changes_nothing():
     train(first, glyphs, config)
     train(second, Subset(glyphs, range(len(glyphs))), config)
     assert same_weights(first.state_dict(), second.state_dict())
+    assert first.preprocess == second.preprocess == glyphs.preprocess
 
 
 @pytest.mark.parametrize("head", [heads.prototypes, heads.matching, heads.ridge])
@@ -243,3 +244,13 @@ def test_frozen_layers_and_an_encoders_own_preprocess_are_left_alone():
     train(encoder, Glyphs("val"), replace(job.CONFIG, n_episodes=2))
     assert [int(block[1].num_batches_tracked) for block in encoder.blocks] == [0, 2, 2, 2]
     assert encoder.preprocess is own
+
+
+def test_items_without_labels_are_embedded_whole():
+    class Bare(Jittered):
+        def __getitem__(self, index):
+            return self.rows[index].view(4, 4)
+
+    encoder = nn.Sequential(nn.Flatten(), job.make_encoder(plain=True))
+    train(encoder, Bare(), job.CONFIG)
+    assert_close(encoder[1].state_dict(), plain_loop())

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from tqdm import tqdm
 
 from fewshot._checks import check_embeddings, check_integers, kind
-from fewshot._images import preprocess_of
+from fewshot._images import Preprocess, preprocess_of
 
 Device = torch.device | str | int | None
 
@@ -24,6 +24,19 @@ Device = torch.device | str | int | None
 def device_of(module: nn.Module) -> torch.device | None:
     """Return where a module's tensors are, or ``None`` if it has none."""
     return next((t.device for t in chain(module.parameters(), module.buffers())), None)
+
+
+def resolve(device: Device) -> torch.device:
+    """Return the device that tensors really go to: ``"cuda"`` gets its index."""
+    return torch.empty(0, device=device).device
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside ``torch.compile`` and DDP, whose keys have no prefix."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    inner = getattr(module, "_orig_mod", None)
+    return module if inner is None else unwrap(inner)
 
 
 def move(inputs: Any, device: Device) -> Any:
@@ -66,8 +79,9 @@ def encode(encoder: nn.Module | None, inputs: Any) -> Tensor:
 
 def as_items(data: Any) -> Any:
     """Return ``data`` as a tensor or as something with a length and items."""
-    if isinstance(data, np.ndarray) and data.dtype.kind in "biuf":
-        return torch.from_numpy(np.array(data, order="C"))
+    if hasattr(data, "__array__") and not isinstance(data, Tensor | Dataset):
+        array = np.array(data, order="C")  # a pandas column's [i] is by index, not by position
+        return torch.from_numpy(array) if array.dtype.kind in "biuf" else array.tolist()
     if isinstance(data, str | os.PathLike | Image.Image):
         raise TypeError(f"expected a batch, got {kind(data)}; put a single item in a list")
     if isinstance(data, DataLoader | IterableDataset | dict) or not hasattr(data, "__len__"):
@@ -91,7 +105,7 @@ def batches(data: Any, batch_size: int, encoder: nn.Module | None, progress: boo
             if isinstance(data, Tensor):
                 yield data[start:stop]
             else:
-                yield default_collate([_input(data, i, preprocess) for i in range(start, stop)])
+                yield default_collate([input_of(data, i, preprocess) for i in range(start, stop)])
             bar.update(stop - start)
 
 
@@ -101,9 +115,12 @@ def progress_bar(name: str, total: int, shown: bool, done: int = 0) -> "tqdm[Any
     return tqdm(desc=name, total=total, initial=done, disable=not shown, mininterval=interval)
 
 
-def _input(data: Any, index: int, preprocess: Any) -> Any:
+def input_of(data: Any, index: int, preprocess: Preprocess | None) -> Any:
+    """Return an item's input, ready to be collated."""
     item = data[index]
-    if isinstance(item, tuple) or (isinstance(item, list) and isinstance(data, Dataset)):
+    if isinstance(item, tuple) or (
+        isinstance(item, list) and (isinstance(data, Dataset) or not np.isscalar(item[0]))
+    ):
         item = item[0]
     if preprocess is not None and isinstance(item, str | os.PathLike | Image.Image):
         return preprocess(item)

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 def write_atomically(path: PathLike, content: bytes | memoryview) -> None:
     """Replace ``path``, so that a crash or a full disk leaves the old file as it was."""
-    path = Path(path)
+    path = Path(path).expanduser()
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def save(path: PathLike, kind: str, content: dict[str, Any]) -> None:
 
 def load(path: PathLike, kind: str) -> dict[str, Any]:
     """Read what :func:`save` stored, onto the CPU."""
-    if not Path(path).is_file():
+    if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"there is no file at {path}; expected a fewshot {kind} file")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load ignores the checksums

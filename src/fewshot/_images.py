@@ -9,8 +9,9 @@ from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
 
 from fewshot._checks import check_integers, kind
 from fewshot._files import PathLike
@@ -19,6 +20,22 @@ MAX_PIXELS = 120_000_000
 # Formats that Pillow cannot decode are listed too, so that they are reported, not skipped.
 _SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
 _SUFFIXES |= {".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+_TURNS = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ],
+        2,
+    )
+)
 
 
 def is_litter(name: str) -> bool:
@@ -104,7 +121,10 @@ def check_readable(paths: Iterable[str]) -> None:
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Apply the orientation tag, bring deep images to 8 bits and lay transparency on white."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which already turns a TIFF
+    # ImageOps.exif_transpose would also write the other tags back, and fails on mistyped ones.
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(Image.Transpose[turn])
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow would clip these at 255. Floats run to 1, or else to 255; integers to 65,535.
         values = np.nan_to_num(np.asarray(image, np.float32))
@@ -112,7 +132,9 @@ def as_seen(image: Image.Image) -> Image.Image:
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    picture = image.convert("RGB")
+    picture.info.clear()  # so that it is not turned a second time
+    return picture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +175,15 @@ class Preprocess:
             raise ValueError(f"channels must be 1 or 3, got {self.channels}")
         if self.interpolation.upper() not in Image.Resampling.__members__:
             raise ValueError(f"interpolation must be a Pillow filter, got {self.interpolation!r}")
+        for name, plain in {
+            "size": int,
+            "resize": int,
+            "channels": int,
+            "keep_aspect": bool,
+            "invert": bool,
+        }.items():
+            if getattr(self, name) is not None:  # NumPy's numbers would not be storable
+                object.__setattr__(self, name, plain(getattr(self, name)))
         for name in ("mean", "std"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
             if len(getattr(self, name)) not in (1, self.channels):
@@ -167,6 +198,10 @@ class Preprocess:
 
 def preprocess_of(owner: object) -> Preprocess | None:
     """Return an encoder's or a data set's ``preprocess``, unless that name means something else."""
+    if isinstance(owner, Subset | ConcatDataset):
+        parts = [owner.dataset] if isinstance(owner, Subset) else owner.datasets
+        distinct = set(map(preprocess_of, parts))
+        return distinct.pop() if len(distinct) == 1 else None
     found = getattr(owner, "preprocess", None)
     return found if isinstance(found, Preprocess) else None
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewshot._batches import Device, as_items, batches, device_of, encode, in_mode, move
+from fewshot._batches import Device, as_items, batches, device_of, encode, in_mode, move, resolve
 from fewshot._checks import check_embeddings, check_integers, check_shapes
 from fewshot._episodes import Episodes, generator
 from fewshot._labels import Indices
@@ -77,19 +78,20 @@ def embed(
     if len(data) == 0:
         raise ValueError("data is empty: pass at least one item to embed")
     home = device_of(encoder)
-    device = home if device is None else device
+    device = home if device is None else resolve(device)
     done = 0
-    with in_mode(encoder, training=False):
-        try:
+    with ExitStack() as stack:
+        # Even a move to the same device gives an RNN new memory, which a CUDA graph would miss.
+        if device != home:
+            stack.callback(encoder.to, home)
             encoder.to(device)
-            for inputs in batches(data, batch_size, encoder, progress):
-                rows = encode(encoder, move(inputs, device))
-                if done == 0:
-                    result = rows.new_empty(len(data), rows.shape[1])
-                result[done : done + len(rows)] = rows
-                done += len(rows)
-        finally:
-            encoder.to(home)
+        stack.enter_context(in_mode(encoder, training=False))
+        for inputs in batches(data, batch_size, encoder, progress):
+            rows = encode(encoder, move(inputs, device))
+            if done == 0:
+                result = rows.new_empty(len(data), rows.shape[1])
+            result[done : done + len(rows)] = rows
+            done += len(rows)
     return result
 
 

@@ -55,14 +55,15 @@ def prototypical_loss(
     check_shapes(embeddings=(embeddings, "B D"), targets=(targets, "B"))
     check_integers(1, n_support=n_support)
     check_scale(scale)
-    n_way, order, answers = _group(targets, n_support)
+    n_way, *indices = _group(targets, n_support)
+    order, answers = (t.to(embeddings.device, non_blocking=embeddings.is_cuda) for t in indices)
     with full_precision(embeddings.device):
-        rows = widen(embeddings).index_select(0, order.to(embeddings.device))
+        rows = widen(embeddings).index_select(0, order)
         rows = unit(rows) if normalize else rows
         rows = rows - rows[: n_way * n_support].detach().mean(0)
         support, query = rows.split([n_way * n_support, len(answers)])
         centres = support.unflatten(0, (n_way, n_support)).mean(1)
-        return _score(scale * closeness(query, centres), answers.to(embeddings.device))
+        return _score(scale * closeness(query, centres), answers)
 
 
 def _score(logits: Tensor, answers: Tensor) -> LossOutput:

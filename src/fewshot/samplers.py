@@ -101,7 +101,8 @@ class EpisodicSampler(Sampler[list[int]]):
         """Choose the epoch of the next pass. A position just loaded for that epoch is kept."""
         check_integers(0, epoch=epoch)
         if epoch != self._upcoming[0]:
-            self._upcoming = self._reached = (int(epoch), 0)
+            self._upcoming = (int(epoch), 0)
+        self._reached = self._upcoming
 
     def state_dict(self) -> dict[str, int]:
         """Return the seed, and the epoch and position of the next episode to be drawn."""

@@ -91,7 +91,6 @@ class PrototypicalClassifier(nn.Module):
             progress: Show a progress bar on stderr.
         """
         self._learn(None, inputs, labels, batch_size, progress)
-        self.calibration = None
         return self
 
     def partial_fit(
@@ -244,6 +243,8 @@ class PrototypicalClassifier(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix = args[:2]
+        if not isinstance(self.scale, nn.Parameter):  # its value is in the extra state too
+            state.pop(f"{prefix}scale", None)
         for name in _BUFFERS:  # their sizes depend on what was fitted
             if prefix + name in state:
                 setattr(self, name, torch.empty_like(state[prefix + name], device=self._device()))
@@ -316,7 +317,7 @@ class PrototypicalClassifier(nn.Module):
 
         with in_mode(self, training=False):
             self._adopt(remember(old, labels, embedded()), device)
-        self._input_shape = shape
+        self._input_shape, self.calibration = shape, self.calibration if old else None
 
     def _embed(self, inputs: Any, item_shape: list[int] | None) -> Tensor:
         _check_batch_axis(inputs, item_shape)

@@ -5,6 +5,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+import torch
+
 from fewshot.cli._parser import build_parser
 
 __all__ = ["main"]
@@ -20,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         _say("interrupted", str(interrupt) or "stopped")
         return 130
+    except torch.OutOfMemoryError:
+        _say("error", "the GPU is out of memory; use smaller episodes or images, or --device cpu")
+        return 1
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

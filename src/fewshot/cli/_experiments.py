@@ -17,7 +17,7 @@ from fewshot.cli._text import print_table
 from fewshot.recipes._compare import compare_heads
 from fewshot.recipes._parts import HEADS, TRANSDUCTIVE
 from fewshot.recipes._recipe import recipe_file
-from fewshot.training._run import occupied
+from fewshot.training._run import occupied, run_settings
 
 
 def train(arguments: Namespace) -> None:
@@ -76,7 +76,7 @@ def evaluate(arguments: Namespace) -> None:
     heads = arguments.head or ["prototypes"]
     if arguments.dataset == "lake-runs":
         setting = {"data": "lake-runs", "n_way": 20, "n_support": 1, "n_query": 1, "n_episodes": 20}
-        root = arguments.data or "data"
+        root = arguments.data or run_settings(arguments.encoder)["metadata"].get("data") or "data"
         results = [
             library.lake_runs(arguments.encoder, root, head=HEADS[h], device=arguments.device)
             for h in heads
@@ -150,6 +150,10 @@ def _process_group(device: torch.device) -> Iterator[torch.device]:
         yield device
         return
     if device.type == "cuda":
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+            raise ValueError(
+                "there are more processes than GPUs; start fewer, or pass --device cpu"
+            )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

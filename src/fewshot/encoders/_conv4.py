@@ -33,12 +33,13 @@ class Conv4Encoder(nn.Module):
         self, in_channels: int = 3, hidden_channels: int = 64, out_channels: int = 64
     ) -> None:
         super().__init__()
-        self._arguments = {
+        arguments = {
             "in_channels": in_channels,
             "hidden_channels": hidden_channels,
             "out_channels": out_channels,
         }
-        check_integers(1, **self._arguments)
+        check_integers(1, **arguments)
+        self._arguments = {name: int(value) for name, value in arguments.items()}
         widths = [in_channels, *[hidden_channels] * 3, out_channels]
         self.blocks = nn.Sequential()
         for before, after in pairwise(widths):

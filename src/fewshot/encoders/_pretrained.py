@@ -51,6 +51,8 @@ class PretrainedEncoder(nn.Module):
             try:
                 config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
                 config = _checked(getattr(config, "vision_config", config))
+                if hasattr(config, "mask_ratio"):  # MAE hides patches even in eval mode
+                    config.mask_ratio = 0.0
                 processor = transformers.AutoImageProcessor.from_pretrained(
                     name, trust_remote_code=False
                 )

@@ -35,7 +35,7 @@ class ResNet12Encoder(nn.Module):
             1, in_channels=in_channels, **{f"widths[{i}]": w for i, w in enumerate(widths)}
         )
         self._channels = in_channels
-        self._arguments = {"in_channels": in_channels, "widths": list(widths)}
+        self._arguments = {"in_channels": int(in_channels), "widths": list(map(int, widths))}
         self.blocks = nn.Sequential(*map(_Block, [in_channels, *widths], widths))
 
     def forward(self, images: Tensor) -> Tensor:

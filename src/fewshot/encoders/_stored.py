@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from fewshot import _files
+from fewshot._batches import unwrap
 from fewshot._images import Preprocess, preprocess_of
 from fewshot.encoders._conv4 import Conv4Encoder
 from fewshot.encoders._pretrained import PretrainedEncoder
 from fewshot.encoders._resnet12 import ResNet12Encoder
 
 ENCODER_FILE = "encoder.pt"
+SEEN_CLASSES = "_seen_classes"  # the attribute that carries them into a run that fine-tunes
 KINDS = {"conv4": Conv4Encoder, "resnet12": ResNet12Encoder, "pretrained": PretrainedEncoder}
 
 
@@ -27,7 +29,9 @@ def load_encoder(source: _files.PathLike, encoder: nn.Module | None = None) -> n
     stored = read_run(source)
     if stored is None:
         return PretrainedEncoder(source)
-    return unpack(stored["encoder"], source, encoder).eval()
+    encoder = unpack(stored["encoder"], source, encoder).eval()
+    vars(encoder)[SEEN_CLASSES] = stored["classes"]
+    return encoder
 
 
 def read_run(source: _files.PathLike) -> dict[str, Any] | None:
@@ -40,6 +44,7 @@ def read_run(source: _files.PathLike) -> dict[str, Any] | None:
 
 def pack(encoder: nn.Module, weights: dict[str, Any] | None = None) -> dict[str, Any]:
     """Describe an encoder, with the given ``state_dict`` or its own."""
+    encoder = unwrap(encoder)
     weights = encoder.state_dict() if weights is None else weights
     preprocess = preprocess_of(encoder)
     kind = next((name for name, cls in KINDS.items() if type(encoder) is cls), None)
@@ -72,7 +77,7 @@ def unpack(stored: dict[str, Any], source: _files.PathLike, into: nn.Module | No
             "build that module in Python and pass it as encoder="
         )
     try:
-        encoder.load_state_dict(weights, assign=into is None)
+        unwrap(encoder).load_state_dict(weights, assign=into is None)
     except RuntimeError as error:
         raise ValueError(
             f"the weights in {source}, of a {stored['name']}, do not fit this encoder: "

@@ -20,7 +20,7 @@ from fewshot.datasets._memory import check_split
 from fewshot.encoders._stored import read_run
 from fewshot.evaluation import Evaluation, embed, evaluate
 from fewshot.recipes._parts import HEADS, for_encoder, open_benchmark, open_encoder
-from fewshot.training._run import SETTINGS_FILE
+from fewshot.training._run import run_settings
 
 _SPLITS = ("train", "val", "test")
 
@@ -81,8 +81,7 @@ def _test_data(
     download: bool,
 ) -> tuple[str, Any]:
     preprocess = preprocess_of(encoder)
-    path = Path(source).expanduser() / SETTINGS_FILE
-    settings = _files.load_json(path, "settings") if path.is_file() else {"metadata": {}}
+    settings = run_settings(source)
     recipe, own_data = settings["metadata"].get("recipe", {}), settings["metadata"].get("data")
 
     def benchmark(name: str) -> tuple[str, Any]:
@@ -105,7 +104,7 @@ def _test_data(
             f"{source} was trained on tensors and cannot read images; "
             "use embed and evaluate in Python"
         )
-    split = split or "test"
+    asked, split = split, split or "test"
     if recipe.get("dataset") == "folder" and (
         data is None or str(Path(data).resolve()) == own_data
     ):
@@ -117,5 +116,8 @@ def _test_data(
             "say what to evaluate on: --data with a folder per class or a CSV, or --dataset"
         )
     folder = Path(data).expanduser()
-    folder = folder / split if (folder / split).is_dir() and subfolders(folder / split) else folder
+    if (folder / split).is_dir() and subfolders(folder / split):
+        folder /= split
+    elif asked:
+        raise ValueError(f"{folder} has no split {split!r} with class folders; leave out --split")
     return str(folder), ImageFolder(folder, preprocess)

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from fewshot._batches import input_of
 from fewshot._episodes import Episodes, generator
+from fewshot._images import Preprocess
 from fewshot.datasets import labels_of
 from fewshot.datasets._memory import ImageSet
 from fewshot.training._config import TrainConfig
@@ -23,11 +25,17 @@ class Feed(Dataset[Any]):
     """
 
     def __init__(
-        self, dataset: Any, config: TrainConfig, device: torch.device, rank: int, world_size: int
+        self,
+        dataset: Any,
+        config: TrainConfig,
+        device: torch.device,
+        rank: int,
+        world_size: int,
+        preprocess: Preprocess | None = None,
     ) -> None:
         self.episodes = Episodes(labels_of(dataset), config.n_way, config.n_support, config.n_query)
         self._dataset, self._config, self._device = dataset, config, device
-        self._rank, self._world_size = rank, world_size
+        self._rank, self._world_size, self._preprocess = rank, world_size, preprocess
         self._take = _preload(dataset, device) if config.preload else None
 
     def seed(self, step: int, purpose: int = 0) -> int:
@@ -40,7 +48,9 @@ class Feed(Dataset[Any]):
         if self._take is not None:
             return torch.from_numpy(indices)
         torch.default_generator.manual_seed(self.seed(step, purpose=1))
-        return default_collate([self._dataset[i][0] for i in indices.tolist()])
+        return default_collate(
+            [input_of(self._dataset, i, self._preprocess) for i in indices.tolist()]
+        )
 
     def stream(self, start: int) -> Iterator[Any]:
         """Yield the items from step ``start`` on, on the device, without waiting for it."""

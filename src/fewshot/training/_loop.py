@@ -6,25 +6,26 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from fewshot._batches import Device, device_of, in_mode, progress_bar
+from fewshot._batches import Device, device_of, in_mode, progress_bar, resolve, unwrap
 from fewshot._episodes import Episodes
 from fewshot._files import PathLike
 from fewshot._geometry import unit, widen
 from fewshot._images import preprocess_of
 from fewshot.datasets import labels_of
+from fewshot.encoders._stored import SEEN_CLASSES
 from fewshot.evaluation import embed, evaluate
 from fewshot.heads import Head, prototypes
 from fewshot.training._config import TrainConfig, learning_rate
 from fewshot.training._feed import Feed
 from fewshot.training._graph import Replayed
-from fewshot.training._run import RunFolder, describe_encoder, describe_head
+from fewshot.training._run import RunFolder, describe_encoder, describe_head, seen_classes
 from fewshot.training._step import Step
 
 
@@ -78,10 +79,13 @@ def train(
     """
     if resume and out is None:
         raise ValueError("resume=True needs out=, the folder of the run to continue")
-    device = torch.empty(0, device=device_of(encoder) if device is None else device).device
+    if hasattr(encoder, "_orig_mod"):
+        config = replace(config, compile=True)
+    encoder = unwrap(encoder)
+    device = resolve(device_of(encoder) if device is None else device)
     cuda = device.type == "cuda"
     rank, world_size = processes()
-    feed = Feed(dataset, config, device, rank, world_size)
+    feed = Feed(dataset, config, device, rank, world_size, preprocess_of(encoder))
     validate = None if validation is None else _validator(validation, config, head)
     settings = {
         "config": asdict(config),
@@ -92,8 +96,10 @@ def train(
         "processes": world_size,
         "metadata": dict(metadata or {}),
     }
-    folder = None if out is None else RunFolder(out, settings, dataset, validation)
+    classes = seen_classes(encoder, dataset, validation)
+    folder = None if out is None else RunFolder(out, settings, classes)
     state = folder.check(resume) if folder else None
+    vars(encoder)[SEEN_CLASSES] = classes
     name_is_free = preprocess_of(encoder) or not hasattr(encoder, "preprocess")
     if name_is_free and (preprocess := preprocess_of(dataset)):
         encoder.preprocess = preprocess  # type: ignore[assignment]
@@ -107,8 +113,12 @@ def train(
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.manual_seed(feed.seed(state["episode"] if state else 0))
         # DDP's constructor waits for every rank, so all have checked the folder before 0 writes.
-        step = Step(_wrap(encoder, config, device), head, feed.inputs, config, device)
-        run_step = Replayed(step) if cuda and config.cuda_graph and world_size == 1 else step
+        wrapped, captured = (
+            _wrap(encoder, config, device),
+            cuda and config.cuda_graph and world_size == 1,
+        )
+        step = Step(wrapped, head, feed.inputs, config, device, captured=captured)
+        run_step = Replayed(step) if captured else step
         if state is None:
             state = {"episode": 0, "history": [], "best": None, "best_accuracy": -1.0}
         else:

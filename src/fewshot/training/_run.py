@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
 from fewshot import _files
-from fewshot.encoders._stored import ENCODER_FILE, pack
+from fewshot.encoders._stored import ENCODER_FILE, SEEN_CLASSES, pack
 
 SETTINGS_FILE = "settings.json"
 # These change how fast a run goes, not what it is, so they may differ on resuming.
@@ -21,10 +21,12 @@ _FREE = {"preload", "num_workers", "cuda_graph", "compile", "bfloat16", "data"}
 class RunFolder:
     """``checkpoint.pt`` holds all that resuming needs; the other files are written from it."""
 
-    def __init__(self, path: _files.PathLike, settings: dict[str, Any], *datasets: Any) -> None:
+    def __init__(
+        self, path: _files.PathLike, settings: dict[str, Any], classes: list[str] | None
+    ) -> None:
         self.path = Path(path).expanduser()
         self._settings = json.loads(json.dumps(settings))
-        self._classes = class_names(ConcatDataset([d for d in datasets if d is not None]))
+        self._classes = classes
 
     def check(self, resume: bool) -> dict[str, Any] | None:
         """Return the checkpoint to continue from, if any. Refuse to overwrite or change a run."""
@@ -65,6 +67,12 @@ class RunFolder:
         _files.save(self.path / ENCODER_FILE, "encoder", content)
 
 
+def run_settings(source: _files.PathLike) -> dict[str, Any]:
+    """Return a run's settings, or empty ``metadata`` if ``source`` is not a run."""
+    path = Path(source).expanduser() / SETTINGS_FILE
+    return _files.load_json(path, "settings") if path.is_file() else {"metadata": {}}
+
+
 def occupied(path: Path) -> bool:
     """Whether starting a run at ``path`` could overwrite something."""
     return path.is_file() or any(not p.name.startswith(".") for p in path.glob("*"))
@@ -87,15 +95,25 @@ def describe_head(head: Any) -> str:
     return str(getattr(head, "__name__", type(head).__name__))
 
 
-def class_names(dataset: Any) -> list[str] | None:
-    """List the classes that a data set may hold, or ``None`` if it does not name them."""
-    if isinstance(dataset, Subset):
-        return class_names(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        parts = [class_names(part) for part in dataset.datasets]
-        return None if None in parts else [name for part in parts for name in part or []]
-    classes = getattr(dataset, "classes", None)
-    return None if classes is None else [str(name) for name in classes]
+def seen_classes(encoder: nn.Module, *datasets: Any) -> list[str] | None:
+    """List the classes of this run and the encoder's earlier ones; ``None`` if any are unnamed."""
+    parts = [
+        vars(encoder).get(SEEN_CLASSES, []),
+        *(names for d in datasets if d is not None for names in _classes(d)),
+    ]
+    return (
+        None
+        if any(part is None for part in parts)
+        else sorted({str(name) for part in parts for name in part})
+    )
+
+
+def _classes(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Subset | ConcatDataset):
+        for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _classes(part)
+    else:
+        yield getattr(dataset, "classes", None)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

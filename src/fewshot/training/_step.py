@@ -1,5 +1,6 @@
 """One optimiser step, on any device."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,8 @@ class Step:
         inputs: Callable[[Any], Any],
         config: TrainConfig,
         device: torch.device,
+        *,
+        captured: bool = False,
     ) -> None:
         self._encoder, self._head, self._inputs, self._config = encoder, head, inputs, config
         self._cuda = cuda = device.type == "cuda"
@@ -42,7 +45,7 @@ class Step:
             lr=self._rate if cuda else config.learning_rate,
             weight_decay=config.weight_decay,
             fused=cuda or None,
-            capturable=cuda,
+            capturable=captured,
         )
         self._weights = torch.eye(config.n_way, device=device).repeat_interleave(
             config.n_support, 0
@@ -78,5 +81,7 @@ class Step:
             raise ValueError("the head gives no gradient; train with prototypes, matching or ridge")
         loss, accuracy = _score(config.scale * logits, self._answers)
         loss.backward()
-        self.optimizer.step()
+        with warnings.catch_warnings():  # the steps before a capture are not captured
+            warnings.filterwarnings("ignore", ".*running without CUDA graph capture")
+            self.optimizer.step()
         self.totals += torch.stack([loss.detach(), accuracy])
