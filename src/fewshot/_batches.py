@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from tqdm import tqdm
 
 from fewshot._checks import check_embeddings, check_integers, kind
-from fewshot._images import Preprocess, preprocess_of
+from fewshot._preprocess import Preprocess, preprocess_of
 
 Device = torch.device | str | int | None
 

@@ -4,6 +4,7 @@ import importlib
 from numbers import Integral
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 
@@ -48,6 +49,34 @@ def check_embeddings(value: object, name: str = "embeddings") -> Tensor:
     if not value.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {value.dtype}; use .float()")
     return value
+
+
+def is_traced(value: object) -> bool:
+    """Whether ``torch.fx`` or ``torch.jit.trace`` is recording, so that sizes are not numbers."""
+    return isinstance(value, torch.fx.Proxy) or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+def check_images(images: Tensor, channels: int | None, min_side: int = 1) -> None:
+    """Check the input of an image encoder."""
+    if is_traced(images):
+        return
+    if not isinstance(images, Tensor):
+        raise TypeError(f"images must be a tensor of shape (B, C, H, W), got {kind(images)}")
+    shape = images.shape
+    if images.ndim != 4:
+        fix = "; add a batch axis with image[None]" if images.ndim == 3 else ""
+        raise ValueError(f"images must have shape (B, C, H, W), got {tuple(shape)}{fix}")
+    if not images.is_floating_point():
+        raise TypeError(
+            f"images must be floating point, got {images.dtype}; use images.float() / 255"
+        )
+    if channels is not None and shape[1] != channels:
+        raise ValueError(
+            f"images must have shape (B, {channels}, H, W), got {tuple(shape)}; "
+            "put the channels second, and match the encoder's in_channels to them"
+        )
+    if min(shape[2:]) < min_side:
+        raise ValueError(f"images must be at least {min_side} px, got {tuple(shape)}; resize them")
 
 
 def check_integers(minimum: int, **values: object) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fewshot._checks import require
 from fewshot._files import FORMAT_VERSION, PathLike, write_atomically
-from fewshot._images import preprocess_of
+from fewshot._preprocess import preprocess_of
 from fewshot.classifiers import PrototypicalClassifier
 
 __all__ = ["to_onnx"]

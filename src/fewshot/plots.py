@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fewshot._checks import check_embeddings, check_integers, check_shapes, require
 from fewshot._files import PathLike
-from fewshot._images import Preprocess, as_seen, pixels, read_image
+from fewshot._images import as_seen, read_image
 from fewshot._labels import encode_labels
+from fewshot._preprocess import Preprocess, pixels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

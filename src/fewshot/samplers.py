@@ -94,7 +94,7 @@ class EpisodicSampler(Sampler[list[int]]):
 
     @property
     def sampler(self) -> Self:
-        """This sampler: Lightning and Accelerate look here for :meth:`set_epoch`."""
+        """The sampler itself, because Lightning and Accelerate look here for ``set_epoch``."""
         return self
 
     def set_epoch(self, epoch: int) -> None:

@@ -14,8 +14,8 @@ from fewshot import _files
 from fewshot._batches import as_items, batches, device_of, encode, in_mode, move
 from fewshot._checks import check_scale
 from fewshot._geometry import full_precision, squared_distances, unit, widen
-from fewshot._images import preprocess_of
 from fewshot._labels import encode_labels
+from fewshot._preprocess import preprocess_of
 from fewshot.classifiers._calibration import Calibration, calibration_from
 from fewshot.classifiers._memory import Memory, remember
 from fewshot.datasets import ImageFolder

@@ -13,7 +13,8 @@ import torch
 from fewshot import plots
 from fewshot._batches import progress_bar
 from fewshot._checks import require
-from fewshot._images import check_readable, find_images, preprocess_of, read_all, report
+from fewshot._images import check_readable, find_images, read_all, report
+from fewshot._preprocess import preprocess_of
 from fewshot.classifiers import PrototypicalClassifier
 from fewshot.cli._text import print_table, printable
 from fewshot.datasets import ImageFolder, Preprocess

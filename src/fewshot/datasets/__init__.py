@@ -1,6 +1,6 @@
 """Data sets that give ``(float image, int)`` and have ``targets`` and ``classes``."""
 
-from fewshot._images import Preprocess
+from fewshot._preprocess import Preprocess
 from fewshot.datasets._folder import ImageFolder
 from fewshot.datasets._glyphs import Glyphs
 from fewshot.datasets._labels_of import labels_of

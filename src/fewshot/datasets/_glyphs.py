@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from fewshot._checks import require
-from fewshot._images import Preprocess
+from fewshot._preprocess import Preprocess
 from fewshot.datasets._memory import Decoded, ImageSet, check_split
 
 _SEEN = range(0x41, 0x250), range(0x250, 0x2B0), range(0x370, 0x400), range(0x400, 0x530)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fewshot import _files
-from fewshot._images import Preprocess
+from fewshot._preprocess import Preprocess
 
 Decoded = tuple[Tensor, list[str]]  # uint8 (B, C, H, W), and each image's class name
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from fewshot._files import PathLike
-from fewshot._images import Preprocess, find_images, is_image, is_litter, pixels, read_image
+from fewshot._images import find_images, is_image, is_litter, read_image
+from fewshot._preprocess import Preprocess, pixels
 from fewshot.datasets._download import download_archive
 from fewshot.datasets._memory import Decoded, ImageSet, cached, check_split, split_lists
 

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from fewshot._files import PathLike
-from fewshot._images import Preprocess, find_images, pixels, read_image
+from fewshot._images import find_images, read_image
+from fewshot._preprocess import Preprocess, pixels
 from fewshot.datasets._download import download_archive
 from fewshot.datasets._memory import Decoded, ImageSet, cached, check_split, split_lists
 from fewshot.datasets._table import read_table

@@ -4,8 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from fewshot._checks import check_integers
-from fewshot._images import check_images
+from fewshot._checks import check_images, check_integers
 from fewshot.encoders._fast import run_blocks
 
 

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fewshot._checks import require
+from fewshot._checks import check_images, require
 from fewshot._files import PathLike
-from fewshot._images import Preprocess, check_images
+from fewshot._preprocess import Preprocess
 
 # Left to itself, a model's configuration may name an attention kernel to download and run.
 _LOADING: dict[str, Any] = {

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewshot._checks import check_integers
-from fewshot._images import check_images
+from fewshot._checks import check_images, check_integers
 
 
 class ResNet12Encoder(nn.Module):

@@ -9,7 +9,7 @@ from torch import nn
 
 from fewshot import _files
 from fewshot._batches import unwrap
-from fewshot._images import Preprocess, preprocess_of
+from fewshot._preprocess import Preprocess, preprocess_of
 from fewshot.encoders._conv4 import Conv4Encoder
 from fewshot.encoders._pretrained import PretrainedEncoder
 from fewshot.encoders._resnet12 import ResNet12Encoder

@@ -13,7 +13,8 @@ from torch.utils.data import Subset
 from fewshot import _files
 from fewshot._batches import Device
 from fewshot._geometry import unit
-from fewshot._images import preprocess_of, subfolders
+from fewshot._images import subfolders
+from fewshot._preprocess import preprocess_of
 from fewshot.datasets import ImageFolder, labels_of
 from fewshot.datasets._labels_of import names_of
 from fewshot.datasets._memory import check_split

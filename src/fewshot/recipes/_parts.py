@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from fewshot import datasets, heads
 from fewshot._files import PathLike
-from fewshot._images import preprocess_of
+from fewshot._preprocess import preprocess_of
 from fewshot.encoders import PretrainedEncoder
 from fewshot.encoders._stored import read_run, unpack
 

@@ -15,14 +15,15 @@ from fewshot import _files, plots
 from fewshot._batches import Device
 from fewshot._episodes import Episodes
 from fewshot._geometry import unit
-from fewshot._images import check_readable, preprocess_of
+from fewshot._images import check_readable
+from fewshot._preprocess import preprocess_of
 from fewshot.datasets import ImageFolder, Preprocess
 from fewshot.encoders import Conv4Encoder, ResNet12Encoder, load_encoder
 from fewshot.evaluation import Evaluation, embed, evaluate
 from fewshot.recipes._parts import HEADS, for_encoder, open_benchmark
 from fewshot.recipes._recipe import Recipe, Task
 from fewshot.training import train
-from fewshot.training._loop import processes
+from fewshot.training._processes import processes
 
 _SCRATCH = {"conv4": Conv4Encoder, "resnet12": ResNet12Encoder}
 

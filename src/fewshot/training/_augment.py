@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewshot._images import check_images
+from fewshot._checks import check_images
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from fewshot._batches import input_of
 from fewshot._episodes import Episodes, generator
-from fewshot._images import Preprocess
+from fewshot._preprocess import Preprocess
 from fewshot.datasets import labels_of
 from fewshot.datasets._memory import ImageSet
 from fewshot.training._config import TrainConfig

@@ -2,10 +2,8 @@
 
 import copy
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,7 +15,7 @@ from fewshot._batches import Device, device_of, in_mode, progress_bar, resolve, 
 from fewshot._episodes import Episodes
 from fewshot._files import PathLike
 from fewshot._geometry import unit, widen
-from fewshot._images import preprocess_of
+from fewshot._preprocess import preprocess_of
 from fewshot.datasets import labels_of
 from fewshot.encoders._stored import SEEN_CLASSES
 from fewshot.evaluation import embed, evaluate
@@ -25,6 +23,13 @@ from fewshot.heads import Head, prototypes
 from fewshot.training._config import TrainConfig, learning_rate
 from fewshot.training._feed import Feed
 from fewshot.training._graph import Replayed
+from fewshot.training._processes import (
+    any_rank,
+    copy_buffers_from_rank_0,
+    deferred_ctrl_c,
+    processes,
+    wrap,
+)
 from fewshot.training._run import RunFolder, describe_encoder, describe_head, seen_classes
 from fewshot.training._step import Step
 
@@ -113,10 +118,8 @@ def train(
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.manual_seed(feed.seed(state["episode"] if state else 0))
         # DDP's constructor waits for every rank, so all have checked the folder before 0 writes.
-        wrapped, captured = (
-            _wrap(encoder, config, device),
-            cuda and config.cuda_graph and world_size == 1,
-        )
+        wrapped = wrap(encoder, config, device)
+        captured = cuda and config.cuda_graph and world_size == 1
         step = Step(wrapped, head, feed.inputs, config, device, captured=captured)
         run_step = Replayed(step) if captured else step
         if state is None:
@@ -133,7 +136,7 @@ def train(
             if folder and rank == 0:
                 folder.save(state, encoder)
 
-        interrupted = stack.enter_context(_deferred_ctrl_c())
+        interrupted = stack.enter_context(deferred_ctrl_c())
         if folder and rank == 0:
             folder.begin()
         checkpoint(logged := state["episode"])
@@ -150,7 +153,7 @@ def train(
             logging = saving or episode % config.log_every == 0
             # Ranks must stop at the same step. GPUs agree on it only where they sync anyway.
             may_stop = logging or not cuda or world_size == 1
-            stopping = may_stop and _any_rank(interrupted(), device)
+            stopping = may_stop and any_rank(interrupted(), device)
             if not (logging or stopping):
                 continue
             if world_size > 1:
@@ -165,7 +168,7 @@ def train(
                 )
             record = {"episode": episode, "learning_rate": rate, "loss": loss, "accuracy": accuracy}
             if saving and validate:
-                _copy_buffers_from_rank_0(encoder)
+                copy_buffers_from_rank_0(encoder)
                 record["val_accuracy"] = validate(encoder)
             history.append(record)
             step.totals.zero_()
@@ -174,32 +177,14 @@ def train(
             if saving or stopping:
                 checkpoint(episode)
             if stopping:
-                _any_rank(True, device)  # no rank leaves before rank 0 has saved
+                any_rank(True, device)  # no rank leaves before rank 0 has saved
                 raise KeyboardInterrupt(f"stopped at episode {episode}")
 
         if state["best"] is not None:
             encoder.load_state_dict(state["best"])
-        _copy_buffers_from_rank_0(encoder)
+        copy_buffers_from_rank_0(encoder)
         step.optimizer.zero_grad()
     return history
-
-
-def processes() -> tuple[int, int]:
-    """Return this process's rank and the number of processes."""
-    distributed = dist.is_available() and dist.is_initialized()
-    return (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-
-
-def _wrap(encoder: nn.Module, config: TrainConfig, device: torch.device) -> Any:
-    """Wrap the encoder for the step only, so that checkpoints keep its own keys."""
-    wrapped: Any = encoder
-    if processes()[1] > 1:
-        device_ids = [device] if device.type == "cuda" else None
-        # Pretrained models have parameters that embedding never uses, such as a mask token.
-        wrapped = nn.parallel.DistributedDataParallel(
-            encoder, device_ids, find_unused_parameters=True
-        )
-    return torch.compile(wrapped) if config.compile else wrapped
 
 
 def _validator(dataset: Any, config: TrainConfig, head: Head) -> Callable[[nn.Module], float]:
@@ -235,33 +220,3 @@ def _snapshot(encoder: nn.Module) -> dict[str, Any]:
 
 def _finite(encoder: nn.Module) -> bool:
     return bool(torch.stack([p.isfinite().all() for p in encoder.parameters()]).all())
-
-
-def _any_rank(flag: bool, device: torch.device) -> bool:
-    if processes()[1] == 1:
-        return flag
-    dist.all_reduce(votes := torch.tensor(int(flag), device=device))
-    return bool(votes)
-
-
-def _copy_buffers_from_rank_0(encoder: nn.Module) -> None:
-    if processes()[1] > 1:
-        for buffer in encoder.buffers():
-            dist.broadcast(buffer, 0)
-
-
-@contextmanager
-def _deferred_ctrl_c() -> Iterator[Callable[[], bool]]:
-    """Turn the first Ctrl-C into a flag, so that the step can finish. A second one acts at once."""
-    presses: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        presses.append(number)
-        # torchrun passes on the Ctrl-C that its workers may have had from the terminal already.
-        if len(presses) > min(processes()[1], 2):
-            raise KeyboardInterrupt
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, note))
-        yield lambda: bool(presses)
