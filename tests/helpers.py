@@ -5,11 +5,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 ROOT = Path(__file__).parent.parent
+
+
+def need_onnx_export():
+    if torch.__version__ < "2.9":
+        pytest.skip("ONNX export needs torch 2.9 or later")
 
 
 def plain_conv4(encoder):

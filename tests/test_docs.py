@@ -6,7 +6,7 @@ import shlex
 import nbclient
 import nbformat
 import pytest
-from helpers import ROOT
+from helpers import ROOT, need_onnx_export
 
 from fewshot import Conv4Encoder, TrainConfig, train
 from fewshot.cli._parser import build_parser
@@ -22,6 +22,8 @@ def test_code_blocks(page, cli, photos):
     # What the pages take for granted: folders of photos, and the default run.
     photos("examples", COLORS), photos("new", COLORS), photos("more", {"owl": (0, 200, 0)})
     text = page.read_text(encoding="utf-8")
+    if "onnxruntime" in text:
+        need_onnx_export()
     if "runs/glyphs" in text:
         config = TrainConfig(n_way=2, n_support=1, n_query=1, n_episodes=1)
         train(Conv4Encoder(1), Glyphs("val"), config, out="runs/glyphs")

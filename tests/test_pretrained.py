@@ -10,7 +10,7 @@ import pytest
 import timm
 import torch
 import transformers as T
-from helpers import ROOT, same_weights
+from helpers import ROOT, need_onnx_export, same_weights
 from PIL import Image
 from torch.testing import assert_close
 
@@ -49,6 +49,7 @@ def check_saved_and_exported(classifier, images, tmp_path, monkeypatch):
     monkeypatch.delattr(socket, "getaddrinfo")
     loaded = PrototypicalClassifier.load(tmp_path / "model.pt")
     assert_close(loaded.predict_proba([PICTURE]), classifier.predict_proba([PICTURE]))
+    need_onnx_export()
     to_onnx(loaded, tmp_path / "model.onnx")
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Suspend autocast, whose 16-bit products overflow or drown small distances."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 

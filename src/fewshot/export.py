@@ -34,6 +34,10 @@ def to_onnx(
     """
     onnx_runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
+    if torch.__version__ < "2.9":  # a version that compares by number
+        raise ImportError(
+            f"ONNX export needs torch 2.9 or later, not {torch.__version__}; upgrade it"
+        )
     classifier._check_fitted()
     if example is None:
         if classifier._input_shape is None:

@@ -202,6 +202,8 @@ class _ArraysOnly(pickle.Unpickler):
         module = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
         if name not in allowed.get(module, ()):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+        if np.__version__.startswith("1."):  # NumPy 2 renamed it
+            module = module.replace("numpy._core", "numpy.core")
         return super().find_class(module, name)
 
 

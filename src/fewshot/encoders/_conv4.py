@@ -49,6 +49,6 @@ class Conv4Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Embed ``(B, C, H, W)`` images as ``(B, D)``."""
-        first = next(self.blocks[0].children(), None)
+        first = self.blocks[0][0] if isinstance(self.blocks[0], nn.Sequential) else None
         check_images(images, getattr(first, "in_channels", None), min_side=16)
         return run_blocks(self.blocks, images).flatten(1)
