@@ -187,3 +187,11 @@ def test_state_follows_set_epoch_after_an_unfinished_pass():
     original.set_epoch(1)
     resumed.load_state_dict(original.state_dict())
     assert list(resumed) == list(original)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64])
+def test_labels_at_the_edges_of_their_type(dtype):
+    edges = np.iinfo(dtype)
+    for values in ([edges.min, 1, edges.max], [edges.max - 5, edges.max - 1, edges.max]):
+        ranks = np.arange(300) % 3
+        assert list(sampler(np.array(values, dtype)[ranks])) == list(sampler(ranks))

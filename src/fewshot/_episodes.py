@@ -43,7 +43,8 @@ class Episodes:
         self.n_way, self.n_support, self.n_query = int(n_way), int(n_support), int(n_query)
         self.n_items, self.smallest = len(codes), int(sizes.min())
         self.block_size = math.ceil(_BLOCK_INDICES / (self.n_way * int(needed)))
-        self._items = np.argsort(codes, kind="stable")
+        # A stable argsort of the codes, several times faster as a plain sort.
+        self._items = np.sort(codes * len(codes) + np.arange(len(codes))) % len(codes)
         self._starts = (np.cumsum(sizes) - sizes)[~small]
         self._sizes = sizes[~small]
         self._last: tuple[tuple[int, int, int], Indices] | None = None

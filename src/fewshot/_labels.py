@@ -39,6 +39,13 @@ def encode_labels(labels: Any) -> tuple[list[Any], Indices]:
             values = np.array(values, dtype=np.int64)
         except OverflowError:
             raise ValueError("integer labels must fit in 64 bits; pass them as strings") from None
+    lowest = int(values.min())
+    if int(values.max()) - lowest <= len(values):  # the usual case, which needs no sorting
+        offsets = np.subtract(values, lowest, dtype=np.int64)
+        present = np.bincount(offsets) > 0
+        return (np.flatnonzero(present) + lowest).tolist(), (present.cumsum(dtype=np.int64) - 1)[
+            offsets
+        ]
     classes, codes = np.unique(values, return_inverse=True)
     return classes.tolist(), codes.astype(np.int64, copy=False)
 
