@@ -214,3 +214,17 @@ def test_a_brief_run_on_real_omniglot_beats_the_untrained_encoder(cli, real_data
     assert "8 of the alphabets" in cli(
         "evaluate", "run", "--dataset", "lake-runs", "--data", real_data, fails=True
     )
+
+
+def test_a_model_under_a_quoted_tilde_is_not_overwritten(cli, run, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    fit = ["fit", photos("examples", COLORS), "--encoder", run, "--out", "~/m.pt"]
+    cli(*fit)
+    assert "--overwrite" in cli(*fit, fails=True)
+    assert "another name" in cli("export", "m.pt", "~/m.pt", fails=True)
+
+
+def test_evaluating_on_training_classes_warns(run, capsys):
+    assert main(["evaluate", str(run), "--data", str(run.parent / "base")]) == 0
+    assert "trained or validated on 2 of these classes" in capsys.readouterr().err

@@ -28,7 +28,7 @@ _SHEET_IMAGES = 100
 
 def fit(arguments: Namespace) -> None:
     """Make a classifier from a few labelled images, or add to one."""
-    out, keep = Path(arguments.out), arguments.keep
+    out, keep = Path(arguments.out).expanduser(), arguments.keep
     check_readable(ImageFolder(arguments.examples, Preprocess(size=1)).paths)
     if arguments.add:
         if arguments.encoder:
@@ -114,7 +114,7 @@ def predict(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     """Write a classifier as ONNX."""
     classifier = PrototypicalClassifier.load(arguments.model)
-    if Path(arguments.out).resolve() == Path(arguments.model).resolve():
+    if len({Path(p).expanduser().resolve() for p in (arguments.out, arguments.model)}) == 1:
         raise ValueError("the ONNX file would replace the model; give it another name")
     to_onnx(classifier, arguments.out)
     print(f"Saved {arguments.out}")
