@@ -74,12 +74,18 @@ class Preprocess:
 
 def preprocess_of(owner: object) -> Preprocess | None:
     """Return an encoder's or a data set's ``preprocess``, unless that name means something else."""
-    if isinstance(owner, Subset | ConcatDataset):
-        parts = [owner.dataset] if isinstance(owner, Subset) else owner.datasets
-        distinct = set(map(preprocess_of, parts))
-        return distinct.pop() if len(distinct) == 1 else None
-    found = getattr(owner, "preprocess", None)
-    return found if isinstance(found, Preprocess) else None
+    found = [getattr(part, "preprocess", None) for part in underlying(owner)]
+    distinct = {value if isinstance(value, Preprocess) else None for value in found}
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def underlying(dataset: object) -> list[object]:
+    """Return the data sets inside any ``Subset`` and ``ConcatDataset``, or else the argument."""
+    if isinstance(dataset, Subset):
+        return underlying(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return [inner for part in dataset.datasets for inner in underlying(part)]
+    return [dataset]
 
 
 def pixels(image: Image.Image, how: Preprocess) -> Tensor:

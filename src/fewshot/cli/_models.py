@@ -18,8 +18,8 @@ from fewshot._preprocess import preprocess_of
 from fewshot.classifiers import PrototypicalClassifier
 from fewshot.cli._text import print_table, printable
 from fewshot.datasets import ImageFolder, Preprocess
+from fewshot.encoders._stored import open_encoder
 from fewshot.export import to_onnx
-from fewshot.recipes._parts import open_encoder
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 _BATCH_SIZE = 16

@@ -26,12 +26,18 @@ def load_encoder(source: _files.PathLike, encoder: nn.Module | None = None) -> n
         source: A run's folder, a Hugging Face model id or a local model folder.
         encoder: For a run that trained a module of your own: an instance to load it into.
     """
-    stored = read_run(source)
-    if stored is None:
-        return PretrainedEncoder(source)
-    encoder = unpack(stored["encoder"], source, encoder).eval()
+    return open_encoder(source, encoder)[0]
+
+
+def open_encoder(
+    source: _files.PathLike, into: nn.Module | None = None
+) -> tuple[nn.Module, float, bool]:
+    """Load an encoder, with the scale and normalisation that its embeddings are meant for."""
+    if (stored := read_run(source)) is None:
+        return PretrainedEncoder(source), 10.0, True
+    encoder = unpack(stored["encoder"], source, into).eval()
     vars(encoder)[SEEN_CLASSES] = stored["classes"]
-    return encoder
+    return encoder, stored["scale"], stored["normalize"]
 
 
 def read_run(source: _files.PathLike) -> dict[str, Any] | None:

@@ -18,9 +18,9 @@ from fewshot._preprocess import preprocess_of
 from fewshot.datasets import ImageFolder, labels_of
 from fewshot.datasets._labels_of import names_of
 from fewshot.datasets._memory import check_split
-from fewshot.encoders._stored import read_run
+from fewshot.encoders._stored import SEEN_CLASSES, open_encoder
 from fewshot.evaluation import Evaluation, embed, evaluate
-from fewshot.recipes._parts import HEADS, for_encoder, open_benchmark, open_encoder
+from fewshot.recipes._parts import HEADS, for_encoder, open_benchmark
 from fewshot.training._run import run_settings
 
 _SPLITS = ("train", "val", "test")
@@ -60,7 +60,7 @@ def compare_heads(
     # Fail now, not after embedding.
     evaluate(torch.zeros(len(labels), 1), labels, **episodes)
 
-    trained_on = set((read_run(source) or {}).get("classes") or [])
+    trained_on = set(vars(encoder).get(SEEN_CLASSES) or [])
     if overlap := trained_on.intersection(whole.classes):
         warnings.warn(
             f"the encoder was trained or validated on {len(overlap)} of these classes, such as "

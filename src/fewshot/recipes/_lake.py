@@ -13,10 +13,9 @@ from fewshot._geometry import unit
 from fewshot._images import read_image
 from fewshot.datasets._memory import split_lists
 from fewshot.datasets._omniglot import omniglot_folder
-from fewshot.encoders._stored import read_run
+from fewshot.encoders._stored import open_encoder, read_run
 from fewshot.evaluation import Evaluation, _accuracy, _summarize, embed
 from fewshot.heads import Head, prototypes
-from fewshot.recipes._parts import open_encoder
 
 _N_RUNS = _N_WAY = 20
 

@@ -1,4 +1,4 @@
-"""Encoders, data sets and heads by the names that recipes and the command line use."""
+"""Data sets and heads by the names that recipes and the command line use."""
 
 from typing import Any
 
@@ -9,8 +9,6 @@ from torch.utils.data import Dataset
 from fewshot import datasets, heads
 from fewshot._files import PathLike
 from fewshot._preprocess import preprocess_of
-from fewshot.encoders import PretrainedEncoder
-from fewshot.encoders._stored import read_run, unpack
 
 DATASETS = ("glyphs", "omniglot", "cifar-fs", "mini-imagenet", "folder")
 HEADS: dict[str, heads.Head] = {
@@ -19,13 +17,6 @@ HEADS: dict[str, heads.Head] = {
 
 
 TRANSDUCTIVE = [name for name, head in HEADS.items() if head.__module__.endswith("_transductive")]
-
-
-def open_encoder(source: PathLike) -> tuple[nn.Module, float, bool]:
-    """Load an encoder, with the scale and normalisation that its embeddings are meant for."""
-    if (stored := read_run(source)) is None:
-        return PretrainedEncoder(source), 10.0, True
-    return unpack(stored["encoder"], source, None).eval(), stored["scale"], stored["normalize"]
 
 
 def open_benchmark(

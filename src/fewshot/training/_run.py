@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.data import ConcatDataset, Subset
 
 from fewshot import _files
+from fewshot._preprocess import underlying
 from fewshot.encoders._stored import ENCODER_FILE, SEEN_CLASSES, pack
 
 SETTINGS_FILE = "settings.json"
@@ -97,23 +97,13 @@ def describe_head(head: Any) -> str:
 
 def seen_classes(encoder: nn.Module, *datasets: Any) -> list[str] | None:
     """List the classes of this run and the encoder's earlier ones; ``None`` if any are unnamed."""
-    parts = [
-        vars(encoder).get(SEEN_CLASSES, []),
-        *(names for d in datasets if d is not None for names in _classes(d)),
-    ]
-    return (
-        None
-        if any(part is None for part in parts)
-        else sorted({str(name) for part in parts for name in part})
-    )
-
-
-def _classes(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, Subset | ConcatDataset):
-        for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
-            yield from _classes(part)
-    else:
-        yield getattr(dataset, "classes", None)
+    lists = [vars(encoder).get(SEEN_CLASSES, [])]
+    for dataset in datasets:
+        if dataset is not None:
+            lists += [getattr(part, "classes", None) for part in underlying(dataset)]
+    if any(names is None for names in lists):
+        return None
+    return sorted({str(name) for names in lists for name in names})
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
