@@ -165,7 +165,7 @@ def test_mistakes_are_one_line(cli, run, photos, monkeypatch):
         (["evaluate", run], "--data"),
         (["evaluate", run, "--data", examples, "--n-support", 9], "class 'green' has 4"),
         (["evaluate", run, "--data", examples, "--split", "vall"], "no split"),
-        (["evaluate", run, "--head", "maml"], "invalid choice"),
+        (["evaluate", run, "--head", "maml"], "there is no head 'maml'"),
         (["fit", "nowhere", "--out", "x.pt"], "nowhere"),
         (["predict", "cut.pt", examples], "truncated"),
         (["predict", run / "encoder.pt", examples], "a fewshot encoder file"),

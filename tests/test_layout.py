@@ -10,8 +10,8 @@ import fewshot
 
 PACKAGE = Path(fewshot.__file__).parent
 LAYERS = [
-    ["_core", "_inputs", "_storage"],
-    ["samplers", "encoders", "heads", "datasets"],
+    ["_arguments", "_core", "_inputs", "_preprocess", "_reading", "_storage"],
+    ["samplers", "encoders", "heads", "datasets", "runtime"],
     ["losses", "classifiers", "evaluation", "plots"],
     ["fitting", "training", "recipes", "export", "sklearn"],
     ["cli"],

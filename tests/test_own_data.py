@@ -11,7 +11,7 @@ import torchvision
 from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fewshot._inputs import read_image
+from fewshot._reading import read_image
 from fewshot.datasets import ImageFolder, Preprocess, labels_of
 
 SMALL = Preprocess(size=8)

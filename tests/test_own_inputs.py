@@ -26,7 +26,7 @@ from torch.utils.data import (
 )
 
 from fewshot import Conv4Encoder, PrototypicalClassifier, TrainConfig, embed, train
-from fewshot._inputs import _kinds
+from fewshot._reading import _kinds
 from fewshot.datasets import ImageFolder, Preprocess, labels_of
 from fewshot.encoders import Standardized
 

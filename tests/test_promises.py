@@ -27,7 +27,7 @@ from fewshot.training import load_head
 
 HERE = Path(__file__).parent
 PUBLIC = "samplers encoders heads datasets losses classifiers evaluation plots training recipes "
-PUBLIC += "export cli fitting sklearn"
+PUBLIC += "export cli fitting sklearn runtime"
 
 
 def signature(function):
@@ -67,8 +67,9 @@ def public_interface():
     (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         for a in parser._actions[1:]:
-            choices = f" from {' '.join(a.choices)}" if a.choices else ""
-            yield f"fewshot {command} {(a.option_strings or [a.dest])[0]} = {a.default}{choices}"
+            yield f"fewshot {command} {(a.option_strings or [a.dest])[0]} = {a.default}"
+    yield from (f"head {name}" for name in sorted(heads.HEADS))
+    yield from (f"dataset {name}" for name in recipes.dataset_names())
     yield from (f"recipe {name}" for name in recipes.names())
 
 
@@ -182,7 +183,8 @@ def test_users_own_pickles_keep_working(tmp_path):
     encoder = torch.nn.Linear(16, 2)
     train(encoder, TensorDataset(IMAGES[:, 0, 0], torch.arange(8) % 4), STOPPED)
     assert b"cfewshot" not in pickle.dumps(encoder, 0)
-    old = pickle.dumps(datasets.Preprocess(size=5), 0).replace(b"._inputs", b"")
+    old = pickle.dumps(datasets.Preprocess(size=5), 0)
+    old = old.replace(b"._reading._pictures", b"._preprocess")
     assert b"cfewshot._preprocess" in old
     assert python("-c", f"import pickle; print(pickle.loads({old!r}).size)") == "5\n"
 

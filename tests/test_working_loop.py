@@ -88,7 +88,7 @@ def test_evaluate_names_and_draws_a_models_mistakes(cli, fit, photos, capsys):
     assert (mistake["path"], mistake["truth"], mistake["label"]) == (str(wrong), "blue", "red")
     assert Path(mistake["nearest_example"]).parent == examples / "red"
     assert Image.open("s.png").width > 200
-    assert "85.7% on 7 images" in cli("evaluate", "m.pt", "--data", test)
+    assert "85.7% on 7 inputs" in cli("evaluate", "m.pt", "--data", test)
     assert "--data" in cli("evaluate", "m.pt", fails=True)
     assert "--n-way" in cli("evaluate", "m.pt", "--data", test, "--n-way", 2, fails=True)
     assert main(["evaluate", "m.pt", "--data", str(examples)]) == 0

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewshot._arguments import check_integers
 from fewshot._core import (
     check_embeddings,
-    check_integers,
     check_scale,
     check_shapes,
     closeness,

@@ -12,15 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fewshot._core import (
-    PathLike,
-    check_embeddings,
-    check_integers,
-    check_shapes,
-    encode_labels,
-    require,
-)
-from fewshot._inputs import Preprocess, as_seen, pixels, read_image
+from fewshot._arguments import PathLike, check_integers, require
+from fewshot._core import check_embeddings, check_shapes, encode_labels
+from fewshot._reading import Preprocess, picture_of, pixels, white_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -193,11 +187,11 @@ def contact_sheet(images: Sequence[PathLike | Image.Image], captions: Sequence[s
     columns = min(len(images), max(6, math.isqrt(len(images))))
     rows = math.ceil(len(images) / columns)
     figure = _figure(1.4 * columns, 1.8 * rows)
-    axes = figure.subplots()
+    axes, how = figure.subplots(), Preprocess(size=128, keep_aspect=False, white=white_of(images))
     for i, (image, caption) in enumerate(zip(images, captions, strict=True)):
-        picture = as_seen(image) if isinstance(image, Image.Image) else read_image(image)
+        picture = picture_of(image, how)
         x, y = i % columns, i // columns * 1.3
-        thumbnail = pixels(picture, Preprocess(size=128)).permute(1, 2, 0).numpy()
+        thumbnail = pixels(picture, how).transpose(1, 2, 0)
         axes.imshow(thumbnail, extent=(x + 0.04, x + 0.96, y + 0.92, y))
         text = "\n".join(_short(line, 22) for line in str(caption).splitlines())
         axes.text(x + 0.5, y + 0.96, text, ha="center", va="top", size=8, **_TEXT)

@@ -7,7 +7,8 @@ import torch
 from torch.utils.data import Sampler
 from typing_extensions import Self
 
-from fewshot._core import Episodes, check_integers
+from fewshot._arguments import check_integers
+from fewshot._core import Episodes
 
 __all__ = ["EpisodicSampler"]
 

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from torch import nn
 from typing_extensions import Self
 
-from fewshot._core import Device, PathLike, require
-from fewshot.classifiers import PrototypicalClassifier, head_named
-from fewshot.encoders import Contract, contract_of, load_encoder
+from fewshot._arguments import PathLike, require
+from fewshot._core import Device
+from fewshot._inputs import batch_size_for
+from fewshot.classifiers import suited_to
+from fewshot.encoders import load_encoder
 
 require("sklearn", "sklearn")
 
@@ -29,8 +31,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Args:
         encoder: A module, or what :func:`fewshot.encoders.load_encoder` takes. ``X`` is then a
-            list or column of its inputs, such as image files, or an array of them. With none,
-            ``X`` is a ``(B, D)`` array of features.
+            list or column of its inputs, such as image files or texts, or an array of them. With
+            none, ``X`` is a ``(B, D)`` array of features.
         head: That of :class:`fewshot.classifiers.PrototypicalClassifier`.
         normalize: Put embeddings on the unit sphere first. By default as suits the encoder.
         device: Where a copy of the encoder runs. By default it runs where it is.
@@ -67,16 +69,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             X, y = self._for_encoder(X, encoder, reset=True), column_or_1d(y, warn=True)
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
-        contract = Contract() if encoder is None else contract_of(encoder)
-        classifier = PrototypicalClassifier(
-            encoder,
-            scale=head_named(self.head).usual_scale or contract.scale,
-            normalize=contract.normalize if self.normalize is None else self.normalize,
-            head=self.head,
-        )
+        classifier = suited_to(encoder, self.head)
+        if self.normalize is not None:
+            classifier.normalize = bool(self.normalize)
         with warnings.catch_warnings():  # nothing is rejected here
             warnings.filterwarnings("ignore", ".*can only place a threshold")
-            classifier.to(self.device).fit(X, codes, batch_size=16)
+            classifier.to(self.device).fit(X, codes, batch_size=batch_size_for(encoder))
             self.classifier_ = classifier.calibrate() if len(codes) > len(classes) else classifier
         self.classes_ = classes
         return self

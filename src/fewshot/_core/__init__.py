@@ -2,27 +2,22 @@
 
 from fewshot._core._checks import (
     MAX_EPISODES as MAX_EPISODES,
-    PathLike as PathLike,
     check_embeddings as check_embeddings,
     check_images as check_images,
-    check_integers as check_integers,
-    check_numbers as check_numbers,
     check_scale as check_scale,
     check_shapes as check_shapes,
-    check_side as check_side,
     is_traced as is_traced,
-    kind as kind,
-    require as require,
 )
 from fewshot._core._episodes import Episodes as Episodes, generator as generator
 from fewshot._core._geometry import (
     closeness as closeness,
     full_precision as full_precision,
+    in_float64 as in_float64,
     squared_distances as squared_distances,
     unit as unit,
     widen as widen,
 )
-from fewshot._core._labels import Indices as Indices, Label as Label, encode_labels as encode_labels
+from fewshot._core._labels import Indices as Indices, encode_labels as encode_labels
 from fewshot._core._modules import (
     Device as Device,
     Weights as Weights,

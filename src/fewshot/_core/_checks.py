@@ -1,17 +1,10 @@
-"""Checks of shapes, counts and optional dependencies, with errors that name the fix."""
-
-import importlib
-import math
-import os
-from numbers import Integral, Real
-from types import ModuleType
+"""Checks of tensors, with errors that name the fix."""
 
 import torch
 from torch import Tensor
 
-PathLike = str | os.PathLike[str]
+from fewshot._arguments import kind
 
-MAX_SIDE = 4096
 MAX_EPISODES = 10_000_000  # of a validation or a recipe's test, which must not fail after training
 
 
@@ -86,32 +79,6 @@ def check_images(images: Tensor, channels: int | None, min_side: int = 1) -> Non
         raise ValueError(f"images must be at least {min_side} px, got {tuple(shape)}; resize them")
 
 
-def check_integers(minimum: int, **values: object) -> None:
-    """Check that each value is an integer of at least ``minimum``."""
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        if int(value) < minimum:
-            raise ValueError(f"{name} must be at least {minimum}, got {value}")
-
-
-def check_side(**values: object) -> None:
-    """Check that each value can be the side of an encoder's images."""
-    check_integers(1, **values)
-    for name, value in values.items():
-        if isinstance(value, Integral) and int(value) > MAX_SIDE:
-            raise ValueError(f"{name} must be at most {MAX_SIDE:,} pixels, got {value}")
-
-
-def check_numbers(**values: object) -> None:
-    """Check that each value is a finite number."""
-    for name, value in values.items():
-        if not isinstance(value, Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        if not math.isfinite(value):
-            raise ValueError(f"{name} must be finite, got {value}")
-
-
 def check_scale(scale: float | Tensor) -> None:
     """Check the factor on the logits, without reading a tensor's value."""
     if isinstance(scale, Tensor):
@@ -119,20 +86,3 @@ def check_scale(scale: float | Tensor) -> None:
             raise ValueError(f"scale must be one number, got shape {tuple(scale.shape)}")
     elif not 0 < scale < float("inf"):
         raise ValueError(f"scale must be positive and finite, got {scale}")
-
-
-def kind(value: object) -> str:
-    """Name a value's type for an error message."""
-    return "None" if value is None else f"a value of type {type(value).__name__}"
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that holds it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error.name} is missing: install fewshot's '{extra}' extra, "
-            f'with pip install ".[{extra}]" in the clone',
-            name=error.name,
-        ) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fewshot._core._checks import check_integers
+from fewshot._arguments import check_integers
 from fewshot._core._labels import Indices, encode_labels
 
 # Episodes are drawn in blocks of about this many indices, each block from its own generator.

@@ -43,3 +43,8 @@ def _squared_lengths(rows: Tensor) -> Tensor:
         return (rows * rows).sum(-1)
     lengths: Tensor = torch.linalg.vector_norm(rows, dim=-1)  # no temporary
     return lengths * lengths
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """Return ``values`` in float64. Apple's GPUs have none, so from there they go to the CPU."""
+    return (values.cpu() if values.device.type == "mps" else values).double()

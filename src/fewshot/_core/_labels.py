@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fewshot._core._checks import kind
+from fewshot._arguments import kind
 
-Label = int | str
 Indices = NDArray[np.int64]
 
 _WANTED = "labels must be a 1-D sequence with one integer or string per item"

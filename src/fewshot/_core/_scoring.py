@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewshot._core._checks import check_shapes
+from fewshot._core._geometry import in_float64, widen
 
 
 def loss_and_accuracy(logits: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,4 +19,4 @@ def episode_accuracies(logits: Tensor, answers: Tensor, n_way: int) -> Tensor:
     if logits.shape[2] != n_way:
         raise ValueError(f"the head must score {n_way} classes, got {tuple(logits.shape)}")
     best, predictions = logits.max(2)
-    return (predictions == answers).sum(1).double() / answers.shape[1] + (0 * best).sum(1)
+    return in_float64((predictions == answers).sum(1) + (0 * widen(best)).sum(1)) / answers.shape[1]

@@ -1,8 +1,7 @@
 """From a data set's items to the encoder's one argument."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
-from fewshot._inputs._finding import are_paths
 from fewshot._inputs._items import (
     check_parts,
     input_of,
@@ -20,12 +18,13 @@ from fewshot._inputs._items import (
     is_table,
     label_keys,
     prepare,
+    raw_input,
     same_type,
 )
-from fewshot._inputs._kinds import Preparation, UnreadableFile, kind_of, underlying
+from fewshot._inputs._wrappers import underlying
+from fewshot._reading import Preparation, UnreadableFile, are_paths, kind_of, read_ahead
 
 CollateFn = Callable[[list[Any]], Any]
-_MAX_THREADS = 8
 
 
 class FileDataset(Dataset[tuple[Tensor, int]]):
@@ -43,7 +42,7 @@ class Collator:
     ) -> None:
         self._data, self._preprocess, self._collate_fn = data, preprocess, collate_fn
         self._labels = label_keys(data)
-        if collate_fn is None and is_table(data):
+        if collate_fn is None:
             self._data = _readable_format(data, preprocess)
         ours = all(_is_our_reading(part, preprocess) for part in underlying(data))
         self._parallel = ours and collate_fn is None
@@ -58,11 +57,14 @@ class Collator:
 
     def fetch(self, indices: Sequence[int]) -> list[Any]:
         """Return each item, ready to be stacked, or the ``UnreadableFile`` that it raised."""
-        n_threads = min(torch.get_num_threads(), _MAX_THREADS, len(indices))
-        if not self._parallel or n_threads < 2:
-            return [self._fetch(index) for index in indices]
-        with ThreadPoolExecutor(n_threads) as pool:
-            return list(pool.map(self._fetch, indices))
+        (items,) = self.fetch_each([indices])
+        return items
+
+    def fetch_each(self, batches: Iterable[Sequence[int]]) -> Iterator[list[Any]]:
+        """Like :meth:`fetch`, for batch after batch. Files are read a batch ahead."""
+        if self._parallel:
+            return read_ahead(self._fetch, batches, torch.get_num_threads())
+        return ([self._fetch(index) for index in indices] for indices in batches)
 
     def stack(self, items: list[Any]) -> Any:
         """Make one batch of what :meth:`fetch` gave."""
@@ -103,18 +105,34 @@ def split_batch(batch: Any, labels: Sequence[str], collate_fn: object) -> tuple[
     return batch[0], batch[1] if len(batch) > 1 else None
 
 
-def files_of(data: Any, preprocess: Preparation | None) -> list[str] | None:
-    """Return each item's path, if the items are files."""
+def names_of_items(data: Any, preprocess: Preparation | None) -> list[str] | None:
+    """Return each item's path or text, if that is what the items are."""
     if isinstance(data, Subset):
-        inner = files_of(data.dataset, preprocess)
+        inner = names_of_items(data.dataset, preprocess)
         return None if inner is None else [inner[i] for i in data.indices]
     if isinstance(data, FileDataset):  # a subclass may make other items of them
         return data.paths if type(data).__module__.startswith("fewshot.") else None
-    return [os.fspath(path) for path in data] if preprocess and are_paths(data) else None
+    if (kind := kind_of(preprocess)) is None:
+        return None
+    if not (isinstance(data, list | tuple) or (is_table(data) and not kind.are_files)):
+        return None
+    keys = label_keys(data)
+    values = [raw_input(item, keys) for item in _readable_format(data, preprocess)]
+    wanted = (str, os.PathLike) if kind.are_files else (str,)
+    return list(map(os.fspath, values)) if all(isinstance(v, wanted) for v in values) else None
 
 
-def _readable_format(table: Any, preprocess: Preparation | None) -> Any:
+def first_input(data: Any) -> Any:
+    """Return what :func:`raw_input` finds in the first item; ``None`` for a ``DataLoader``."""
+    if isinstance(data, DataLoader | FileDataset | Tensor) or len(data) == 0:
+        return None
+    return raw_input(_readable_format(data, True)[0], label_keys(data))
+
+
+def _readable_format(table: Any, preprocess: object) -> Any:
     """Undo a format that gives no dicts, or that would take images past their ``preprocess``."""
+    if not is_table(table):
+        return table
     has_images = any(type(feature).__name__ == "Image" for feature in table.features.values())
     form = table.format["type"]
     if form in ("pandas", "arrow", "polars") or (has_images and preprocess and form != "custom"):
@@ -123,7 +141,8 @@ def _readable_format(table: Any, preprocess: Preparation | None) -> Any:
 
 
 def _is_exactly_ours(preprocess: object) -> bool:
-    return (kind := kind_of(preprocess)) is not None and type(preprocess) is kind.preparation
+    kind = kind_of(preprocess)
+    return kind is not None and kind.are_files and type(preprocess) is kind.preparation
 
 
 def _is_our_reading(part: Any, preprocess: Preparation | None) -> bool:

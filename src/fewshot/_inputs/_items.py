@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewshot._inputs._kinds import Preparation, is_raw, kind_of, underlying
+from fewshot._inputs._wrappers import underlying
+from fewshot._reading import IMAGES, Preparation, is_raw, kind_of
 
 _LABEL_KEYS = ("label", "labels")
 USE_COLLATE_FN = (
@@ -96,6 +97,27 @@ def prepare(value: Any, preprocess: Preparation | None, labels: Sequence[str]) -
     return torch.tensor(value) if isinstance(value, list) else value
 
 
+def raw_input(item: Any, labels: Sequence[str]) -> Any:
+    """Return the string, path or image that an item holds; ``None`` if it is ready as it is."""
+    value = item[0] if isinstance(item, tuple | list) and item else item
+    if isinstance(value, Mapping):
+        columns = {key: each for key, each in value.items() if key not in labels}
+        if any(is_array(_as_array(each)) for each in columns.values()):
+            return None
+        files = [v for v in columns.values() if is_raw(v) or _names_file(v)]
+        value = files[0] if files else columns.get(_text_column(columns) or "")
+    return value if isinstance(value, str) or is_raw(value) else None
+
+
+def _names_file(value: object) -> bool:
+    return isinstance(value, str) and IMAGES.is_file(value)
+
+
+def _text_column(columns: dict[str, Any]) -> str | None:
+    texts = [key for key, value in columns.items() if isinstance(value, str)]
+    return "text" if "text" in texts else texts[0] if len(texts) == 1 else None
+
+
 def same_type(model: Mapping[str, Any], content: dict[str, Any]) -> Mapping[str, Any]:
     """Put ``content`` in a mapping like ``model``: a tokenizer's has keys as attributes too."""
     if type(model) is dict or not isinstance(model, MutableMapping):
@@ -107,12 +129,14 @@ def same_type(model: Mapping[str, Any], content: dict[str, Any]) -> Mapping[str,
 
 
 def _raw_column(columns: dict[str, Any], preprocess: Preparation | None) -> str | None:
-    """Name the column with the image or its file, unless the item holds tensors instead."""
+    """Name the column with the text, or else the image or its file if there are no tensors."""
+    if (kind := kind_of(preprocess)) and not kind.are_files:
+        return _text_column(columns)
     raw = [key for key, value in columns.items() if is_raw(value)]
     if "pixel_values" in columns:  # what image processors add, beside the image that they read
         return None
     arrays = [key for key, value in columns.items() if is_array(_as_array(value))]
-    if not (raw or arrays) and (kind := kind_of(preprocess)):
+    if not (raw or arrays) and kind:
         raw = [
             key for key, value in columns.items() if isinstance(value, str) and kind.is_file(value)
         ]

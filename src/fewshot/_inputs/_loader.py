@@ -1,26 +1,33 @@
 """The one loader: from whatever a user has to batches, and on to their embeddings."""
 
-import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from fewshot._core import Device, check_integers, encode, generator, kind, move, progress_bar
-from fewshot._inputs._collating import CollateFn, Collator, files_of, split_batch
-from fewshot._inputs._finding import are_paths, files_by_subfolder, files_in
-from fewshot._inputs._items import is_array, is_table, label_keys
-from fewshot._inputs._kinds import Kind, Preparation, UnreadableFile, is_raw, kind_of, preprocess_of
-from fewshot._inputs._table import is_table_file
-
-_NAMED_FILES = 20
+from fewshot._arguments import check_integers
+from fewshot._core import Device, encode, generator, move, progress_bar
+from fewshot._inputs._collating import CollateFn, Collator, names_of_items, split_batch
+from fewshot._inputs._containers import as_items, kind_read_by, selection
+from fewshot._inputs._items import label_keys
+from fewshot._inputs._wrappers import preprocess_of
+from fewshot._reading import (
+    Preparation,
+    UnreadableFile,
+    are_paths,
+    count_cut,
+    holds_items,
+    items_in,
+    kind_of,
+    unreadable_files,
+    warn_of_cut,
+)
 
 
 @dataclass
@@ -57,10 +64,8 @@ class Loader:
         progress: bool | str = False,
     ) -> None:
         check_integers(1, batch_size=batch_size)
-        if isinstance(data, str | os.PathLike) and os.path.isdir(os.path.expanduser(data)):
-            data = files_by_subfolder(data, kind_read_by(encoder))
-        elif isinstance(data, str | os.PathLike) and is_table_file(data):
-            data = files_in([data], kind_read_by(encoder))
+        if holds_items(data):
+            data = items_in(data, kind_read_by(encoder))
         if isinstance(data, DataLoader) and collate_fn is not None:
             raise TypeError(
                 "a DataLoader collates by itself; give the collate_fn to the DataLoader"
@@ -81,9 +86,9 @@ class Loader:
         return not isinstance(order, SequentialSampler | range | list)
 
     @cached_property
-    def files(self) -> list[str] | None:
-        """Each item's path, if the items are files that are read as they are."""
-        return None if self._collate_fn else files_of(self.data, preprocess_of(self._encoder))
+    def names(self) -> list[str] | None:
+        """Each item's path or text, if the items are those, and are read as they are."""
+        return None if self._collate_fn else names_of_items(self.data, preprocess_of(self._encoder))
 
     @property
     def n_expected(self) -> int | None:
@@ -123,6 +128,15 @@ class Loader:
             self._chosen = generator(0).permutation(self.n_items)[:n_items].tolist()
             self.n_items = len(self._chosen)
 
+    def only(self, positions: Sequence[int]) -> "Loader":
+        """Return a loader of some of the items."""
+        data = selection(self.data, positions)
+        return Loader(data, self._encoder, self._batch_size, self._collate_fn, self._progress)
+
+    def read_by(self, encoder: nn.Module | None) -> "Loader":
+        """Return a loader of the same items for another encoder."""
+        return Loader(self.data, encoder, self._batch_size, self._collate_fn, self._progress)
+
     def embeddings(self, device: Device) -> Iterator[Tensor]:
         """Yield each batch's ``(B, D)`` embeddings, in whatever mode the encoder is in."""
         for batch in self.batches(device):
@@ -141,29 +155,36 @@ class Loader:
         return result
 
     def _own(self) -> Iterator[Batch]:
-        collator = Collator(self.data, preprocess_of(self._encoder), self._collate_fn)
         order = range(len(self.data)) if self._chosen is None else self._chosen
+        size = self._batch_size
+        parts = [order[start : start + size] for start in range(0, len(order), size)]
         sliced = isinstance(self.data, Tensor) and not (self._collate_fn or self._chosen)
+        batches = (Batch(self.data[part[0] : part[-1] + 1], len(part)) for part in parts)
         with self._bar(len(order)) as bar:
-            for start in range(0, len(order), self._batch_size):
-                indices = order[start : start + self._batch_size]
-                if sliced:
-                    yield Batch(self.data[start : start + len(indices)], len(indices))
-                else:
-                    fetched = dict(zip(indices, collator.fetch(indices), strict=True))
-                    errors = {i: e for i, e in fetched.items() if isinstance(e, UnreadableFile)}
-                    items = [item for i, item in fetched.items() if i not in errors]
-                    yield Batch(collator.stack(items) if items else None, len(items), None, errors)
-                bar.update(len(indices))
+            for batch in batches if sliced else self._collated(parts):
+                yield batch
+                bar.update((batch.size or 0) + len(batch.unreadable))
+
+    def _collated(self, parts: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        preprocess, n_cut = preprocess_of(self._encoder), 0
+        collator = Collator(self.data, preprocess, self._collate_fn)
+        for indices, results in zip(parts, collator.fetch_each(parts), strict=True):
+            fetched = dict(zip(indices, results, strict=True))
+            errors = {i: e for i, e in fetched.items() if isinstance(e, UnreadableFile)}
+            items = [item for i, item in fetched.items() if i not in errors]
+            n_cut += count_cut(items)
+            yield Batch(collator.stack(items) if items else None, len(items), None, errors)
+        warn_of_cut(n_cut, sum(map(len, parts)), preprocess)
 
     def _given(self) -> Iterator[Batch]:
         keys, total = label_keys(self.data.dataset), None
+        kind = kind_of(preprocess := preprocess_of(self._encoder))
         with suppress(TypeError):  # over an iterable data set, it has no length
             total = len(self.data)
         with self._bar(total) as bar:
             for collated in self.data:
                 inputs, labels = split_batch(collated, keys, self.data.collate_fn)
-                if are_paths(inputs) and (preprocess := preprocess_of(self._encoder)):
+                if are_paths(inputs) and kind and kind.are_files:
                     inputs = Collator(inputs, preprocess)(range(len(inputs)))
                 yield Batch(inputs, None if labels is None else len(labels), labels)
                 bar.update()
@@ -181,57 +202,3 @@ def check_readable(paths: Sequence[str], preprocess: Preparation) -> None:
         errors += [item for item in items if isinstance(item, UnreadableFile)]
     if errors:
         raise unreadable_files(errors)
-
-
-def kind_read_by(encoder: nn.Module | None) -> Kind:
-    """Return the kind of files that an encoder can be given."""
-    if (found := kind_of(preprocess_of(encoder))) is None:
-        raise TypeError(
-            "reading a folder needs an encoder with preprocessing; "
-            "set encoder.preprocess = datasets.Preprocess(size=...)"
-        )
-    return found
-
-
-def as_items(data: Any) -> Any:
-    """Return ``data`` as a tensor or as something with a length and items."""
-    if hasattr(data, "__array__") and not isinstance(data, Tensor | Dataset) and not is_raw(data):
-        array = np.array(data, order="C")  # a pandas column's [i] is by index, not by position
-        if hasattr(data, "columns") and array.size and isinstance(array[0, 0], str):
-            return data.to_dict("records")
-        return torch.from_numpy(array) if array.dtype.kind in "biuf" else array.tolist()
-    if isinstance(data, str) or is_raw(data):
-        raise TypeError(
-            f"expected a batch or an existing folder, got {str(data)[:200]!r}; "
-            "put a single item in a list"
-        )
-    if isinstance(data, Mapping):
-        return _rows_of(data)
-    if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
-        raise TypeError(
-            f"expected a tensor, a list, a map-style data set or a DataLoader, got {kind(data)}; "
-            "put it in a list or a DataLoader"
-        )
-    return data
-
-
-def _rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Cut a dict of tensors, as a tokenizer returns it, into one dict per item."""
-    values = list(columns.values())
-    if any(map(is_table, values)):
-        raise TypeError(f"this holds the splits {', '.join(columns)}; pass one of them")
-    if not all(map(is_array, values)) or len({len(value) for value in values}) != 1:
-        raise TypeError(
-            "a dict of inputs must hold tensors with one row per item, and nothing else"
-        )
-    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-
-
-def unreadable_files(errors: Sequence[UnreadableFile]) -> UnreadableFile:
-    """Return one error that names these files."""
-    first, *others = errors
-    names = ", ".join(error.path for error in others[:_NAMED_FILES])
-    more = f" and {len(others) - _NAMED_FILES} more" if len(others) > _NAMED_FILES else ""
-    return UnreadableFile(
-        first.path, f"{first}. Also unreadable: {names}{more}" if others else str(first)
-    )

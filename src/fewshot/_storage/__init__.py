@@ -1,6 +1,8 @@
 """Private: stored files, with their versions, locks and run folders."""
 
 from fewshot._storage._disk import (
+    check_writable as check_writable,
+    locked_file as locked_file,
     locked_folder as locked_folder,
     write_atomically as write_atomically,
 )

@@ -4,21 +4,23 @@ import io
 import json
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fewshot._core import PathLike
+from fewshot._arguments import PathLike
 from fewshot._storage._disk import write_atomically
 
+_FOLDER_FLAG = 0x10
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 # For each kind of file, what turns the content of version 1 into that of 2, then 2 into 3, ...
 MIGRATIONS: dict[str, list[Migration]] = {
     "classifier": [lambda content: content | {"solution": {}}],  # 2 has heads that need one
-    "encoder": [],
+    "encoder": [lambda content: content],  # 2 may read texts, deep images, or pool by the mean
     "checkpoint": [],
     "settings": [],
     "history": [],
@@ -46,9 +48,18 @@ def load(path: PathLike, kind: str) -> dict[str, Any]:
         raise FileNotFoundError(f"there is no file at {path}; expected a fewshot {kind} file")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load ignores the checksums
-            intact = archive.testzip() is None
+            # It would also leave a tensor unread whose entry has the flag of a folder.
+            folders = any(entry.external_attr & _FOLDER_FLAG for entry in archive.infolist())
+            intact = not folders and archive.testzip() is None
         content = torch.load(path, map_location="cpu", weights_only=True) if intact else None
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+    ):
         content = None
     return _up_to_date(path, kind, content)
 

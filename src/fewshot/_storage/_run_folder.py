@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from fewshot._core import PathLike
+from fewshot._arguments import PathLike
 from fewshot._storage._formats import load, load_json, save, save_json
 
 Part = Literal["settings", "checkpoint", "history", "encoder", "results"]

@@ -1,54 +1,24 @@
 """A classifier's answers, item by item."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewshot._core import Label, in_mode
-from fewshot._inputs import (
-    Batch,
-    Loader,
-    UnreadableFile,
-    are_paths,
-    files_in,
-    kind_of,
-    preprocess_of,
-)
+from fewshot._core import in_mode
+from fewshot._inputs import Batch, Loader, preprocess_of
+from fewshot._reading import Answer, are_paths, kind_of, path_and_text, rows_in
 from fewshot.classifiers._base import ClassifierBase
 from fewshot.classifiers._class_heads import FittedHead
-from fewshot.classifiers._examples import Examples, check_label_type
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What :meth:`PrototypicalClassifier.answers` says of one input.
-
-    Attributes:
-        path: Its file, if it was given as one.
-        label: The nearest class; ``None`` if the input was rejected or could not be read.
-        probability: That class's, or ``None`` with the label.
-        runner_up: The best class after ``label``, if there is one.
-        distance: The squared distance to the nearest class.
-        nearest_example: The file of that class's nearest example, if it had one.
-        error: The ``ValueError`` that says why the file could not be read, or ``None``.
-    """
-
-    path: str | None
-    label: Label | None = None
-    probability: float | None = None
-    runner_up: Label | None = None
-    distance: float | None = None
-    nearest_example: str | None = None
-    error: UnreadableFile | None = None
 
 
 def listed(classifier: ClassifierBase, inputs: Any) -> Any:
     """Replace each folder and table in a list of paths by its files."""
     kind = kind_of(preprocess_of(classifier.encoder))
-    return files_in(inputs, kind) if kind and are_paths(inputs) else inputs
+    if kind and kind.are_files and are_paths(inputs):
+        return [row.item for row in rows_in(inputs, kind)]
+    return inputs
 
 
 def threshold_of(classifier: ClassifierBase, reject: bool) -> float:
@@ -96,7 +66,7 @@ def answers_of(
     classifier: ClassifierBase,
     head: FittedHead,
     rows: Tensor,
-    paths: Sequence[str | None],
+    names: Sequence[str | None],
     threshold: float = torch.inf,
 ) -> Iterator[Answer]:
     """Answer one batch of embeddings."""
@@ -104,43 +74,32 @@ def answers_of(
     nearest, columns = distances.min(1)
     seconds = distances.scatter(1, columns[:, None], torch.inf).argmin(1)
     probabilities = classifier._logits(distances).softmax(1).amax(1)
-    files: list[str | None] = [None] * len(rows)
+    examples: list[str | None] = [None] * len(rows)
     if any(memory.sources):
         elsewhere = memory.example_columns != columns[:, None]
-        closest = head.remoteness(rows).masked_fill(elsewhere, torch.inf).argmin(1)
-        files = [memory.path_of(row) for row in closest.tolist()]
+        remoteness = head.remoteness(rows)[:, : len(memory.examples)]  # without labels' words
+        closest = remoteness.masked_fill(elsewhere, torch.inf).argmin(1)
+        examples = [memory.name_of(row) for row in closest.tolist()]
     numbers = (t.tolist() for t in (nearest > threshold, columns, seconds, probabilities, nearest))
-    for path, file, rejected, first, second, probability, distance in zip(
-        paths, files, *numbers, strict=True
+    kind = kind_of(preprocess_of(classifier.encoder))
+    for name, example, rejected, first, second, probability, distance in zip(
+        names, examples, *numbers, strict=True
     ):
+        (path, text), label = path_and_text(name, kind), memory.classes[first]
         if rejected:
-            yield Answer(path, None, None, memory.classes[first], distance, file)
+            yield Answer(path, None, None, label, distance, example, text=text)
         else:
             runner_up = None if second == first else memory.classes[second]
-            yield Answer(path, memory.classes[first], probability, runner_up, distance, file)
+            yield Answer(path, label, probability, runner_up, distance, example, text=text)
 
 
 def each_answer(classifier: ClassifierBase, loader: Loader, threshold: float) -> Iterator[Answer]:
     """Yield an answer for every item, readable or not, in order."""
     loader.warn_if_unordered()
-    head, files, done = classifier._head(), loader.files, 0
+    head, files, done = classifier._head(), loader.names, 0
     for batch, rows in embedded_in_eval_mode(classifier, loader, past_unreadable=True):
         positions = range(done, done := done + len(rows) + len(batch.unreadable))
         paths = [files[i] if files else None for i in positions if i not in batch.unreadable]
         answers = answers_of(classifier, head, rows, paths, threshold)
         for error in map(batch.unreadable.get, positions):
             yield next(answers) if error is None else Answer(error.path, error=error)
-
-
-def accuracy_on(classifier: ClassifierBase, examples: Examples) -> float:
-    """Return the share of examples whose nearest class is their label."""
-    n_right = n_examples = 0
-    with in_mode(classifier, training=False):
-        for distances, labels in examples.paired(classifier._measured(examples.loader)):
-            check_label_type(labels[0], classifier.classes)
-            guesses = [classifier.classes[column] for column in distances.argmin(1).tolist()]
-            n_right += sum(guess == label for guess, label in zip(guesses, labels, strict=True))
-            n_examples += len(labels)
-    if n_examples == 0:
-        raise ValueError("there are no examples to score; pass at least one")
-    return n_right / n_examples

@@ -17,8 +17,10 @@ class Graph(nn.Module):
         classifier._memory()  # which refuses one that is not fitted
         self.classifier, self.item_shape = classifier, classifier._input_shape
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return both as ``(B, N)``."""
-        rows = self.classifier._check_width(self.classifier._embed(inputs, None, None)[0])
-        distances = self.classifier._head().distances(rows)
+    def forward(
+        self, inputs: Tensor, attention_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return both as ``(B, N)``. With a mask, ``inputs`` are the ids of texts' tokens."""
+        tokens = {"input_ids": inputs, "attention_mask": attention_mask}
+        distances = self.classifier._distances(inputs if attention_mask is None else tokens, None)
         return self.classifier._logits(distances).softmax(1), distances

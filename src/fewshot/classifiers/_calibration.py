@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewshot._core import Label
+from fewshot._arguments import Label
 
 _MAX_GAPS = 1 << 23  # the scale is fitted on no more numbers than this
 HeldOut = Iterable[tuple[Tensor, Tensor]]  # batches of (B, N) distances and (B,) right columns
@@ -52,9 +52,9 @@ def left_out_accuracies(parts: HeldOut, classes: list[Label]) -> dict[Label, flo
 def calibration_from(parts: HeldOut, keep: float, outside: Tensor | None = None) -> Calibration:
     """Calibrate on examples that were not fitted, and any outsiders' least distances."""
     nearest, gaps, answers = _summary(parts)
-    scale, known = _likeliest_scale(gaps, answers), nearest.double().numpy(force=True)
+    scale, known = _likeliest_scale(gaps, answers), nearest.cpu().double().numpy(force=True)
     if outside is not None:
-        return Calibration(scale, *_best_cut(known, outside.double().numpy(force=True)))
+        return Calibration(scale, *_best_cut(known, outside.cpu().double().numpy(force=True)))
     if len(known) / (len(known) + 1) < keep:
         warnings.warn(
             f"{len(known)} examples can only place a threshold that keeps about "

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from fewshot._core import widen
-from fewshot.classifiers._tally import Memory
+from fewshot.classifiers._memory import Memory
 from fewshot.heads import NearestMean
 
 _DISTANCES_PER_BATCH = 1 << 22
@@ -78,7 +78,7 @@ class Prototypes(FittedHead, name="prototypes"):
         a mean of n, not n - 1, which on average shrinks that to (n + 1) / (n - 1).
         """
         memory = self._memory
-        usable = (memory.counts[memory.example_columns] > 1).nonzero()[:, 0]
+        usable = memory.can_leave_out().nonzero()[:, 0]
         for rows in usable.split(max(1, _DISTANCES_PER_BATCH // len(memory.classes))):
             columns = memory.example_columns[rows, None]
             distances, n = self.distances(widen(memory.examples[rows])), memory.counts[columns]

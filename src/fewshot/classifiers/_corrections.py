@@ -6,10 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from fewshot._core import Label, PathLike
+from fewshot._arguments import Label
+from fewshot._inputs import kind_read_by, preprocess_of
+from fewshot._reading import kind_of, path_and_text
 from fewshot.classifiers._base import ClassifierBase
+from fewshot.classifiers._left_out import left_out
+from fewshot.classifiers._memory import MAX_EXAMPLES
 from fewshot.classifiers._sources import Source
-from fewshot.classifiers._tally import MAX_EXAMPLES
+
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Suspect:
         label: The label that it was given.
         looks_like: The class that it is nearest to.
         gap: How much nearer that is than its own.
+        text: The example, if it is a text.
     """
 
     index: int
@@ -29,12 +35,14 @@ class Suspect:
     label: Label
     looks_like: Label
     gap: float
+    text: str | None = None
 
 
 def suspects_of(classifier: ClassifierBase) -> list[Suspect]:
     """List them, the largest gap first."""
     memory, found = classifier._memory(), []
-    for distances, rows in classifier._head().left_out():
+    kind = kind_of(preprocess_of(classifier.encoder))
+    for distances, rows in left_out(classifier):
         own = memory.example_columns[rows]
         nearest, guesses = distances.min(1)
         gaps = distances.gather(1, own[:, None])[:, 0] - nearest
@@ -42,42 +50,60 @@ def suspects_of(classifier: ClassifierBase) -> list[Suspect]:
             *(t[gaps > 0].tolist() for t in (rows, own, guesses, gaps)), strict=True
         ):
             labels = memory.classes[column], memory.classes[guess]
-            found.append(Suspect(row, memory.path_of(row), *labels, gap))
+            path, text = path_and_text(memory.name_of(row), kind)
+            found.append(Suspect(row, path, *labels, gap, text))
     return sorted(found, key=lambda suspect: -suspect.gap)
 
 
-def known_files(classifier: ClassifierBase) -> dict[str, tuple[str, Label]]:
-    """Return the path and label of each example that came from a file, by its digest."""
+def known_sources(classifier: ClassifierBase) -> dict[str, tuple[str, Label]]:
+    """Return the path or text, and the label, of each example that has one, by its digest."""
     if not classifier.classes:
         return {}
     memory = classifier._memory()
     labels = [memory.classes[column] for column in memory.example_columns.tolist()]
     pairs = [*zip(memory.sources, labels, strict=True), *memory.unkept]
-    return {source.digest: (source.path, label) for source, label in pairs if source}
+    return {source.digest: (source.name, label) for source, label in pairs if source}
 
 
-def rows_of(classifier: ClassifierBase, files: Sequence[PathLike]) -> list[int]:
-    """Find examples by their files' content or, where that is gone or changed, by their path."""
-    memory = classifier._memory()
+def rows_of(classifier: ClassifierBase, items: Sequence[str]) -> list[int]:
+    """Find examples by their content or, where a file is gone or changed, by its path."""
+    memory, kind = classifier._memory(), kind_read_by(classifier.encoder)
     places: dict[str, list[int]] = {}
     for row, source in enumerate(memory.sources):
         for key in source or ():
             places.setdefault(key, []).append(row)
     unkept = {key for source, _ in memory.unkept for key in source}
     rows = []
-    for file in files:
-        keys = [Source.of(file).digest] if os.path.isfile(file) else []
-        keys.append(os.path.abspath(file))
+    for item in items:
+        gone = kind.are_files and not os.path.isfile(item)
+        keys = [os.path.abspath(item)] if gone else Source.of(item, kind)[::-1]
         if found := next((places[key] for key in keys if key in places), None):
             rows += found
         elif unkept.intersection(keys):
             raise ValueError(
                 f"the prototypes head keeps only the first {MAX_EXAMPLES} examples of a class "
-                f"apart, and {file} is not among them; fit again from the start"
+                f"apart, and {item} is not among them; fit again from the start"
             )
         else:
-            raise ValueError(f"{file} is not one of the model's examples, by content or by path")
+            raise ValueError(f"{item} is not one of the model's examples, by content or by path")
     return rows
+
+
+def twin_rows(classifier: ClassifierBase) -> list[tuple[int, int]]:
+    """Pair each kept example with an earlier one that has its embedding, up to rounding."""
+    rows = classifier._memory().examples.cpu().float()
+    direction = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
+    order = (rows @ direction.float()).argsort(stable=True)  # which puts twins side by side
+    same = rows[order].diff(dim=0).norm(dim=1) <= _ROUNDING * rows[order[1:]].norm(dim=1)
+    groups = order.tensor_split((~same).nonzero()[:, 0] + 1)
+    twins = [sorted(group.tolist()) for group in groups if len(group) > 1]
+    return sorted((later, first) for first, *others in twins for later in others)
+
+
+def describe_row(classifier: ClassifierBase, row: int) -> tuple[str, Label]:
+    """Return what to call a kept example, and its label."""
+    memory = classifier._memory()
+    return memory.name_of(row) or f"example {row}", memory.classes[int(memory.example_columns[row])]
 
 
 def drop_rows(classifier: ClassifierBase, rows: Collection[int]) -> None:
@@ -88,4 +114,4 @@ def drop_rows(classifier: ClassifierBase, rows: Collection[int]) -> None:
     if int(gone.sum()) == int(memory.counts.sum()):
         raise ValueError("that would leave no example; delete the model instead")
     memory = memory.without_examples(gone)
-    classifier._adopt(memory, classifier._solve(memory, classifier._widths))
+    classifier._adopt(memory, classifier._solve(memory))

@@ -1,25 +1,28 @@
 """Inputs together with their labels, however a user has them."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fewshot._core import Label, encode_labels
-from fewshot._inputs import Batch, CollateFn, Loader, kind_read_by, labelled_files
-from fewshot.datasets import class_names, names_of
-
-
-class TooManyExamples(ValueError):
-    """A head's limit is passed. ``part_read`` says whether some examples were read first."""
-
-    part_read = False
+from fewshot._arguments import Label
+from fewshot._core import encode_labels
+from fewshot._inputs import Batch, CollateFn, Loader, kind_read_by, preprocess_of
+from fewshot._reading import kind_of, labelled_rows
+from fewshot.classifiers._sources import Source
+from fewshot.datasets import class_names, names_of, numbering_of
 
 
 class Examples:
-    """A loader, and the label of each item that it gives."""
+    """A loader, and the label of each item that it gives.
+
+    Attributes:
+        labels: ``None`` if they come with a ``DataLoader``'s batches.
+        places: Each item's file or line, if they come from a folder or a table.
+    """
 
     def __init__(
         self,
@@ -30,13 +33,16 @@ class Examples:
         collate_fn: CollateFn | None,
         progress: bool,
     ) -> None:
+        self.kind, self.places = kind_of(preprocess_of(encoder)), None
         if isinstance(inputs, str | os.PathLike):
-            groups = sorted(labelled_files(inputs, kind_read_by(encoder)).items())
-            inputs = [path for _, paths in groups for path in paths]
-            labels = [name for name, paths in groups for _ in paths] if labels is None else labels
+            rows = labelled_rows(inputs, kind_read_by(encoder))
+            inputs, self.places = [row.item for row in rows], [row.place for row in rows]
+            labels = [row.label for row in rows] if labels is None else labels
         self.loader = loader = Loader(inputs, encoder, batch_size, collate_fn, progress)
         if labels is None and isinstance(loader.data, Tensor):
             raise TypeError("labels is missing: pass one label per row of inputs")
+        dataset = inputs.dataset if isinstance(inputs, DataLoader) else loader.data
+        self._numbering = numbering_of(dataset) if labels is None else []
         if labels is None and not isinstance(inputs, DataLoader):
             labels = names_of(loader.data)
         elif labels is not None and loader.shuffles:
@@ -47,30 +53,47 @@ class Examples:
         self.labels = None if labels is None else _plain(labels)
         self._names = class_names(inputs.dataset) if self.labels is None else {}
         self._done = 0
-        self._limit: tuple[int, int, str] | None = None
+        self._sources: list[Source] | None = None
         if loader.n_items is not None:
             self._check_count(loader.n_items)
 
-    def refuse_past(self, limit: int | None, n_before: int, head: str) -> None:
-        """Refuse more examples than a head can hold: now if their number is known, else in time."""
-        self._limit = None if limit is None else (limit, n_before, head)
-        self._check_limit(self.loader.n_expected or 0)
+    def sources(self) -> list[Source] | None:
+        """Return each item's file or text with its digest, if the items are those."""
+        if self._sources is None and self.loader.names is not None:
+            self._sources = [Source.of(name, self.kind) for name in self.loader.names]
+        return self._sources
 
-    def _check_limit(self, n_items: int) -> None:
-        if self._limit is not None:
-            limit, n_before, head = self._limit
-            if n_before + n_items > limit:
-                error = TooManyExamples(
-                    f"the {head} head holds at most {limit:,} examples, and this makes "
-                    f"{n_before + n_items:,}; use fewer, or fit with the head 'prototypes'"
+    def only(self, positions: list[int]) -> "Examples":
+        """Return some of the items. They must have been given with their labels."""
+        assert self.labels is not None
+        part = copy.copy(self)
+        part.loader, part.labels = self.loader.only(positions), [self.labels[i] for i in positions]
+        part.places = self.places and [self.places[i] for i in positions]
+        part._sources = self._sources and [self._sources[i] for i in positions]
+        return part
+
+    def read_by(self, encoder: nn.Module | None) -> "Examples":
+        """Return the same items, prepared for another encoder."""
+        same = copy.copy(self)
+        same.loader = self.loader.read_by(encoder)
+        return same
+
+    def numbering_after(self, known: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
+        """Add the names of these class numbers to the ``known``, which they must agree with."""
+        names, numbers = dict(known), {name: number for number, name in known}
+        for number, name in self._numbering:
+            if (names.setdefault(number, name), numbers.setdefault(name, number)) != (name, number):
+                was = f"{names[number]!r}" if names[number] != name else f"not {name!r}"
+                raise ValueError(
+                    f"this data set's class {number} is {name!r}, but the classifier's is {was}; "
+                    "give both the same class folders, or use fewshot.datasets.ImageFolder, whose "
+                    "classes meet by name"
                 )
-                error.part_read = self._done > 0
-                raise error
+        return sorted(names.items())
 
     def _labels_for(self, batch: Batch, size: int) -> list[Label]:
         """Return the labels of the next batch, which has ``size`` items."""
         start, self._done = self._done, self._done + size
-        self._check_limit(self._done)
         if self.labels is not None:
             if self._done > len(self.labels):
                 self._check_count(self._done)
@@ -84,6 +107,7 @@ class Examples:
 
     def paired(self, rows: Iterator[tuple[Batch, Tensor]]) -> Iterator[tuple[Tensor, list[Label]]]:
         """Give the result of each batch its labels."""
+        self._done = 0
         for batch, result in rows:
             yield result, self._labels_for(batch, len(result))
         self._check_count(self._done)

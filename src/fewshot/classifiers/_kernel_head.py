@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fewshot._core import full_precision, widen
+from fewshot._core import full_precision, in_float64, widen
 from fewshot.classifiers._class_heads import FittedHead
-from fewshot.classifiers._tally import Memory, ranks_in_class
+from fewshot.classifiers._memory import Memory, ranks_in_class
 from fewshot.heads import ALPHA, KernelRidge, apart, blended, kernel, layer_gains, regularized
 
 _WEIGHING_EXAMPLES = 600  # the layers are weighed on this many, as each step inverts a matrix
@@ -60,7 +60,7 @@ class KernelHead(FittedHead, name="kernel_ridge"):
         Leaving out a single one would weaken only its own class, and so judge it too harshly.
         """
         fitted, columns, counts = self._fitted, self._memory.example_columns, self._memory.counts
-        if counts.max() < 2:
+        if not (usable := self._memory.can_leave_out()).any():
             return
         if len(counts) == 1:
             logarithms = -self.remoteness(fitted.support).fill_diagonal_(torch.inf)
@@ -71,14 +71,16 @@ class KernelHead(FittedHead, name="kernel_ridge"):
         gram = kernel(fitted.support, fitted.support, labels, fitted.gains)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(regularized(gram, labels, ALPHA)))
         sums, ranks = gram @ labels, ranks_in_class(columns)
-        for rank in range(int(counts.max())):
-            out = ((ranks == rank) & (counts[columns] > 1)).nonzero()[:, 0]
-            errors = torch.linalg.solve(inverse[out][:, out], fitted.coefficients[out].double())
+        for rank in range(int(ranks[usable].max()) + 1):
+            out = ((ranks == rank) & usable).nonzero()[:, 0]
+            block = inverse[(there := out.to(inverse.device))[:, None], there]
+            factor = torch.linalg.cholesky(block)
+            errors = torch.cholesky_solve(in_float64(fitted.coefficients[out]), factor)
             gone = labels[out]
             remaining = counts - gone.sum(0)
-            similar = (sums[out] - gram[out][:, out] @ gone) / remaining
+            similar = (sums[out] - gram[out[:, None], out] @ gone) / remaining
             within = fitted.closeness * counts**2 - (gone * (2 * sums[out] - 1)).sum(0)
-            points = gone - errors.to(gone.dtype)
+            points = gone - errors.to(gone)
             yield blended(points, similar, within / remaining**2), out
 
     def for_accuracy(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -88,10 +90,11 @@ class KernelHead(FittedHead, name="kernel_ridge"):
         means the effect of leaving one out can be corrected, as for prototypes.
         """
         fitted, counts = self._fitted, self._memory.counts
-        if not (counts > 1).any() or counts[counts > 1].median() != 2:
+        given = self._memory.given_counts()
+        if not (given > 1).any() or given[given > 1].median() != 2:
             yield from self.left_out()
             return
-        rows = (counts[self._memory.example_columns] > 1).nonzero()[:, 0]
+        rows = self._memory.can_leave_out().nonzero()[:, 0]
         gram = kernel(fitted.support[rows], fitted.support, fitted.weights, fitted.gains)
         to_means = 1 - 2 * gram @ fitted.weights / counts + fitted.closeness
         yield to_means * (1 + fitted.weights[rows] * 2 / (counts - 1).clamp_min(1)), rows

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from fewshot._core import PathLike, in_mode
-from fewshot._inputs import CollateFn, Loader
+from fewshot._arguments import PathLike
+from fewshot._core import in_mode
+from fewshot._inputs import CollateFn, Loader, batch_size_for
+from fewshot._reading import Answer
 from fewshot.classifiers import _answers
-from fewshot.classifiers._answers import Answer
 from fewshot.classifiers._base import ClassifierBase
 from fewshot.classifiers._calibration import calibration_from, check_keep, left_out_accuracies
 from fewshot.classifiers._corrections import Suspect, suspects_of
 from fewshot.classifiers._examples import Examples
+from fewshot.classifiers._left_out import with_answers
 from fewshot.classifiers._model_file import load_model, save_model
-from fewshot.classifiers._report import Report, report_on
+from fewshot.classifiers._report import Report, accuracy_on, report_on
 
 
 class PrototypicalClassifier(ClassifierBase):
@@ -93,13 +95,12 @@ class PrototypicalClassifier(ClassifierBase):
     def forget(self, label: Any) -> Self:
         """Drop a class."""
         memory = self._memory().without(int(self._columns([label])))
-        self._adopt(memory, self._solve(memory, self._widths))
+        self._adopt(memory, self._solve(memory))
         return self
 
     def forward(self, inputs: Any) -> Tensor:
         """Return the ``(B, N)`` logits of one batch, differentiably and in the current mode."""
-        head, rows = self._head(), self._embed(inputs, None, self._input_shape)[0]
-        return self._logits(head.distances(self._check_width(rows)))
+        return self._logits(self._distances(inputs, self._input_shape))
 
     def predict(
         self,
@@ -151,7 +152,7 @@ class PrototypicalClassifier(ClassifierBase):
         inputs: Any,
         *,
         reject: bool = False,
-        batch_size: int = 16,
+        batch_size: int | None = None,
         progress: bool = False,
         collate_fn: CollateFn | None = None,
     ) -> Iterator[Answer]:
@@ -160,7 +161,8 @@ class PrototypicalClassifier(ClassifierBase):
         A list of paths may also hold folders and CSV files.
         """
         threshold, items = _answers.threshold_of(self, reject), _answers.listed(self, inputs)
-        loader = Loader(items, self.encoder, batch_size, collate_fn, progress and "predicting")
+        size = batch_size_for(self.encoder) if batch_size is None else batch_size
+        loader = Loader(items, self.encoder, size, collate_fn, progress and "predicting")
         return _answers.each_answer(self, loader, threshold)
 
     def score(
@@ -174,18 +176,20 @@ class PrototypicalClassifier(ClassifierBase):
     ) -> float:
         """Return the accuracy, as a fraction. An input of an unknown class counts as wrong."""
         examples = Examples(inputs, labels, self.encoder, batch_size, collate_fn, progress)
-        return _answers.accuracy_on(self, examples)
+        return accuracy_on(self, examples)
 
     def report(self, inputs: Any, labels: Any = None, *, progress: bool = False) -> Report:
         """Return the accuracy with its interval, figures per class, and the mistakes."""
-        return report_on(self, Examples(inputs, labels, self.encoder, 16, None, progress))
+        size = batch_size_for(self.encoder)
+        return report_on(self, Examples(inputs, labels, self.encoder, size, None, progress))
 
     def leave_one_out(self) -> dict[Any, float | None]:
         """Estimate each class's accuracy on new inputs, by leaving its examples out in turn.
 
         It is ``None`` for a class with one example, or with no rival. Prototypes use the first 32.
+        After tuning, only examples that were held out of a trial run count, and those added later.
         """
-        return left_out_accuracies(self._with_answers(self._head().for_accuracy()), self.classes)
+        return left_out_accuracies(with_answers(self, for_accuracy=True), self.classes)
 
     def suspects(self) -> list[Suspect]:
         """List the examples that look mislabelled when left out, the likeliest first."""
@@ -209,10 +213,11 @@ class PrototypicalClassifier(ClassifierBase):
         With ``outsiders``, inputs of no class, the threshold is instead the one that best parts
         them from known items.
         """
-        parts = self._with_answers(self._head().left_out())
+        parts = with_answers(self)
         check_keep(keep)
         if inputs is not None:
             examples = Examples(inputs, labels, self.encoder, batch_size, collate_fn, progress)
+            examples.numbering_after(self._numbering)
             measured = examples.paired(self._measured(examples.loader))
             parts = ((distances, self._columns(names)) for distances, names in measured)
         outside = None

@@ -5,12 +5,13 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
-from fewshot._core import Label
-from fewshot.classifiers._answers import Answer, answers_of, embedded_in_eval_mode
+from fewshot._arguments import Label
+from fewshot._core import in_mode
+from fewshot._reading import Answer
+from fewshot.classifiers._answers import answers_of, embedded_in_eval_mode
 from fewshot.classifiers._base import ClassifierBase
-from fewshot.classifiers._corrections import known_files
+from fewshot.classifiers._corrections import known_sources
 from fewshot.classifiers._examples import Examples, check_label_type
-from fewshot.classifiers._sources import Source
 
 _Z = 1.96
 
@@ -39,7 +40,8 @@ class Report:
 
 def report_on(classifier: ClassifierBase, examples: Examples) -> Report:
     """Answer every example, and count."""
-    head, files = classifier._head(), examples.loader.files
+    head, files = classifier._head(), examples.loader.names
+    examples.numbering_after(classifier._numbering)
     pairs: Counter[tuple[Label, Label]] = Counter()
     mistakes, n = [], 0
     for rows, labels in examples.paired(embedded_in_eval_mode(classifier, examples.loader)):
@@ -53,11 +55,26 @@ def report_on(classifier: ClassifierBase, examples: Examples) -> Report:
         n += len(rows)
     if n == 0:
         raise ValueError("there are no examples to score; pass at least one")
-    _warn_of_flaws(classifier, files or [], {label for label, _ in pairs})
+    _warn_of_flaws(classifier, examples, {label for label, _ in pairs})
     accuracy = (n - len(mistakes)) / n
     confusions = [(*pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
     mistakes.sort(key=lambda mistake: -(mistake[1].probability or 0))
     return Report(accuracy, _wilson(accuracy, n), _per_class(pairs), confusions, mistakes)
+
+
+def accuracy_on(classifier: ClassifierBase, examples: Examples) -> float:
+    """Return the share of examples whose nearest class is their label, and nothing slower."""
+    examples.numbering_after(classifier._numbering)
+    n_right = n_examples = 0
+    with in_mode(classifier, training=False):
+        for distances, labels in examples.paired(classifier._measured(examples.loader)):
+            check_label_type(labels[0], classifier.classes)
+            guesses = [classifier.classes[column] for column in distances.argmin(1).tolist()]
+            n_right += sum(guess == label for guess, label in zip(guesses, labels, strict=True))
+            n_examples += len(labels)
+    if n_examples == 0:
+        raise ValueError("there are no examples to score; pass at least one")
+    return n_right / n_examples
 
 
 def _per_class(pairs: Counter[tuple[Label, Label]]) -> dict[Label, dict[str, float | None]]:
@@ -82,12 +99,13 @@ def _wilson(share: float, n: int) -> tuple[float, float]:
     return max(0.0, centre - half), min(1.0, centre + half)
 
 
-def _warn_of_flaws(classifier: ClassifierBase, files: list[str], labels: set[Label]) -> None:
-    known = known_files(classifier)
-    if seen := [file for file in files if known and Source.of(file).digest in known]:
+def _warn_of_flaws(classifier: ClassifierBase, examples: Examples, labels: set[Label]) -> None:
+    known = known_sources(classifier)
+    sources = (examples.sources() if known else None) or []
+    if seen := [source.name for source in sources if source.digest in known]:
         warnings.warn(
-            f"{len(seen)} of these files, such as {seen[0]}, are among the model's examples, so "
-            "the accuracy is too high",
+            f"{len(seen)} of these inputs, such as {seen[0][:200]!r}, are among the model's "
+            "examples, so the accuracy is too high",
             stacklevel=4,
         )
     if len(classifier.classes) == 1:

@@ -5,18 +5,24 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fewshot._core import PathLike
+from fewshot._reading import Kind, missing
 
 
 class Source(NamedTuple):
-    """An example's file: its absolute path when it was fitted, and a digest of its bytes."""
+    """An example's text, or its file's absolute path when it was fitted; and a digest of either."""
 
-    path: str
+    name: str
     digest: str
 
     @classmethod
-    def of(cls, path: PathLike) -> "Source":
-        """Read a file."""
-        if not os.path.isfile(path):
-            raise FileNotFoundError(f"there is no file at {path}")
-        return cls(os.path.abspath(path), hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32])
+    def of(cls, item: str, kind: Kind | None) -> "Source":
+        """Read a file, or take a text."""
+        if kind is not None and not kind.are_files:
+            return cls(str.__str__(item), _digest(item.strip().encode(errors="replace")))
+        if not os.path.isfile(item):
+            raise missing(item)
+        return cls(os.path.abspath(item), _digest(Path(item).read_bytes()))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

@@ -1,6 +1,6 @@
 """A classifier's state, as buffers and plain settings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TypedDict
 
@@ -8,18 +8,12 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import NotRequired, Self
 
-from fewshot._core import (
-    Label,
-    check_scale,
-    device_of,
-    encode_labels,
-    fit_buffers,
-    full_precision,
-)
+from fewshot._arguments import Label
+from fewshot._core import check_scale, device_of, encode_labels, fit_buffers
 from fewshot.classifiers._calibration import Calibration
 from fewshot.classifiers._class_heads import FittedHead, head_named
+from fewshot.classifiers._memory import Memory, Trial
 from fewshot.classifiers._sources import Source
-from fewshot.classifiers._tally import Memory
 
 # A memory's tensors, and their names as buffers.
 BUFFERS = {
@@ -43,10 +37,19 @@ class Settings(TypedDict):
     widths: NotRequired[list[int]]
     sources: NotRequired[list[list[str] | None]]
     unkept: NotRequired[list[tuple[list[str], Label]]]
+    trials: NotRequired[list[Trial]]
+    numbering: NotRequired[list[tuple[int, str]]]
+    label_words: NotRequired[bool]
+    fallback_scale: NotRequired[float]
 
 
 class ClassifierState(nn.Module):
-    """Holds an encoder, the memory that a head is fitted to, and a calibration."""
+    """Holds an encoder, the memory that a head is fitted to, and a calibration.
+
+    ``_numbering`` has the names that a data set gave its class numbers. With ``_label_words``,
+    labels serve as examples too. With a ``_fallback_scale``, the head was not the user's choice,
+    and past its limit gives way to prototypes with that scale.
+    """
 
     prototypes: Tensor
     counts: Tensor
@@ -54,6 +57,10 @@ class ClassifierState(nn.Module):
     _widths: Sequence[int] = ()
     _sources: Sequence[Source | None] = ()
     _unkept: Sequence[tuple[Source, Label]] = ()
+    _trials: Sequence[Trial] = ()
+    _numbering: Sequence[tuple[int, str]] = ()
+    _label_words = False
+    _fallback_scale: float | None = None
 
     def __init__(
         self, encoder: nn.Module | None, scale: float | Tensor, normalize: bool, head: str
@@ -87,6 +94,14 @@ class ClassifierState(nn.Module):
         if any(self._sources) or self._unkept:
             settings["sources"] = [list(source) if source else None for source in self._sources]
             settings["unkept"] = [(list(source), label) for source, label in self._unkept]
+        if self._trials:
+            settings["trials"] = list(self._trials)
+        if self._numbering:
+            settings["numbering"] = list(self._numbering)
+        if self._label_words:
+            settings["label_words"] = True
+        if self._fallback_scale:
+            settings["fallback_scale"] = self._fallback_scale
         return settings
 
     def _set_settings(self, settings: Settings) -> None:
@@ -97,6 +112,9 @@ class ClassifierState(nn.Module):
         self.head, self._widths = settings.get("head", "prototypes"), settings.get("widths", ())
         self._sources = [Source(*each) if each else None for each in settings.get("sources", ())]
         self._unkept = [(Source(*each), label) for each, label in settings.get("unkept", ())]
+        self._trials, self._numbering = settings.get("trials", ()), settings.get("numbering", ())
+        self._label_words = settings.get("label_words", False)
+        self._fallback_scale = settings.get("fallback_scale")
         if not isinstance(self.scale, nn.Parameter):
             self.scale = settings["scale"]
 
@@ -131,7 +149,10 @@ class ClassifierState(nn.Module):
 
     def _memory_of(self, tensors: dict[str, Tensor]) -> Memory:
         sources = list(self._sources) or [None] * len(tensors["examples"])
-        return Memory(self.classes, sources=sources, unkept=list(self._unkept), **tensors)
+        unkept, trials = list(self._unkept), list(self._trials)
+        return Memory(
+            self.classes, sources=sources, unkept=unkept, trials=trials, n_words=0, **tensors
+        )
 
     def _solution(self) -> dict[str, Tensor]:
         own = self.named_buffers(recurse=False)
@@ -143,10 +164,6 @@ class ClassifierState(nn.Module):
         for name, tensor in solution.items():
             self.register_buffer(_SOLUTION + name, tensor)
 
-    def _solve(self, memory: Memory, widths: Sequence[int]) -> dict[str, Tensor]:
-        with torch.no_grad(), full_precision(memory.examples.device):
-            return head_named(self.head).solve(memory, list(widths)) if memory.classes else {}
-
     def _adopt(
         self, memory: Memory, solution: dict[str, Tensor], device: torch.device | None = None
     ) -> None:
@@ -154,17 +171,15 @@ class ClassifierState(nn.Module):
         tensors = {name: getattr(memory, key).to(device) for key, name in BUFFERS.items()}
         self._keep({name: tensor.to(device) for name, tensor in solution.items()})
         self.classes, self._sources, self._unkept = memory.classes, memory.sources, memory.unkept
+        self._trials = memory.trials
         for name, tensor in tensors.items():
             setattr(self, name, tensor)
 
     def _head(self) -> FittedHead:
-        return head_named(self.head)(self._memory(), self._solution())
-
-    def _with_answers(
-        self, left_out: Iterator[tuple[Tensor, Tensor]]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        columns = self._memory().example_columns
-        return ((distances, columns[rows]) for distances, rows in left_out)
+        memory, solution = self._memory(), self._solution()
+        if "words" in solution:
+            memory = memory.with_words(solution.pop("words"), solution.pop("word_columns"))
+        return head_named(self.head)(memory, solution)
 
     def _columns(self, labels: Any) -> Tensor:
         given, codes = encode_labels(labels)

@@ -1,63 +1,12 @@
-"""What a classifier remembers of its classes, and how that grows and shrinks."""
-
-from dataclasses import dataclass, replace
-from itertools import compress
+"""Adding embeddings to a classifier's memory."""
 
 import torch
 from torch import Tensor
 
-from fewshot._core import Label, encode_labels
+from fewshot._arguments import Label
+from fewshot._core import encode_labels
+from fewshot.classifiers._memory import MAX_EXAMPLES, Memory
 from fewshot.classifiers._sources import Source
-
-MAX_EXAMPLES = 32  # embeddings kept per class, for leave-one-out
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Sorted classes with their ``(N, D)`` means and ``(N,)`` counts, and the kept examples.
-
-    ``sources`` has an entry for each kept example. ``unkept`` has the files that only count
-    towards a mean.
-    """
-
-    classes: list[Label]
-    prototypes: Tensor
-    counts: Tensor
-    examples: Tensor
-    example_columns: Tensor
-    sources: list[Source | None]
-    unkept: list[tuple[Source, Label]]
-
-    def path_of(self, row: int) -> str | None:
-        """Return a kept example's file, if it had one."""
-        return source.path if (source := self.sources[row]) else None
-
-    def without(self, column: int) -> "Memory":
-        """Drop one class."""
-        rest = torch.arange(len(self.classes), device=self.counts.device) != column
-        return self._only(rest, self.example_columns != column)
-
-    def without_examples(self, gone: Tensor) -> "Memory":
-        """Take the kept examples that a mask marks out of their means."""
-        columns = self.example_columns[gone]
-        sums = self.prototypes.double() * self.counts[:, None]
-        sums = sums.index_add(0, columns, self.examples[gone].double(), alpha=-1)
-        counts = self.counts - columns.bincount(minlength=len(self.classes))
-        prototypes = (sums / counts[:, None]).to(self.prototypes.dtype)
-        return replace(self, prototypes=prototypes, counts=counts)._only(counts > 0, ~gone)
-
-    def _only(self, columns: Tensor, rows: Tensor) -> "Memory":
-        classes = list(compress(self.classes, columns.tolist()))
-        staying = set(classes)
-        return Memory(
-            classes,
-            self.prototypes[columns],
-            self.counts[columns],
-            self.examples[rows],
-            (columns.cumsum(0) - 1)[self.example_columns[rows]],
-            list(compress(self.sources, rows.tolist())),
-            [pair for pair in self.unkept if pair[1] in staying],
-        )
 
 
 class Tally:
@@ -76,7 +25,12 @@ class Tally:
         self._unkept = list(old.unkept) if old else []
         self._sums: Tensor | None = None
 
-    def add(self, rows: Tensor, labels: list[Label], files: list[str] | None) -> None:
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has been added."""
+        return self._sums is None
+
+    def add(self, rows: Tensor, labels: list[Label], sources: list[Source] | None) -> None:
         """Count ``(B, D)`` embeddings towards their labels."""
         first = next(iter(self._slots), labels[0])
         if type(first) is not type(labels[0]):
@@ -88,7 +42,7 @@ class Tally:
         kept = []
         for row, slot in enumerate(slots):
             self._counts[slot] += 1
-            source = None if files is None else Source.of(files[row])
+            source = sources[row] if sources else None
             if self._keep_all or self._counts[slot] <= MAX_EXAMPLES:
                 kept.append(row)
                 self._owners.append(slot)
@@ -126,11 +80,5 @@ class Tally:
             columns[self._owners],
             self._sources,
             self._unkept,
+            old.trials if old else [],
         )
-
-
-def ranks_in_class(columns: Tensor) -> Tensor:
-    """For each item, count the earlier items of its class."""
-    ordered, order = columns.sort(stable=True)
-    ranks = torch.arange(len(order), device=order.device) - torch.searchsorted(ordered, ordered)
-    return torch.empty_like(ranks).scatter_(0, order, ranks)

@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from fewshot import recipes as library
 from fewshot._storage import RunFolder, is_stored
+from fewshot.cli._device import device_named
 from fewshot.cli._reports import evaluate_model
-from fewshot.cli._text import print_table
+from fewshot.cli._text import print_table, printable
 from fewshot.encoders import from_scratch
 from fewshot.heads import HEADS, is_transductive
 
@@ -45,7 +46,7 @@ def train(arguments: Namespace) -> None:
         recipe = replace(recipe, encoder=arguments.encoder, encoder_options={})
     out = arguments.out or _default_folder(Path(name).stem, arguments.resume)
     try:
-        with _process_group(arguments.device) as device:
+        with _process_group(device_named(arguments.device)) as device:
             results = library.run(
                 recipe,
                 out,
@@ -70,7 +71,7 @@ def train(arguments: Namespace) -> None:
             for r in results
         ]
         print_table(["test accuracy", "trained", "untrained", "published"], rows)
-        print(f"Intervals are 95%, over episodes. The run is in {out}")
+        print(f"Intervals are 95%, over episodes. The run is in {printable(out)}")
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -78,13 +79,18 @@ def evaluate(arguments: Namespace) -> None:
     if is_stored(arguments.encoder, "classifier"):
         evaluate_model(arguments)
         return
+    if arguments.encoder.lower().endswith(".onnx"):
+        raise ValueError("evaluate takes the model that an ONNX file was exported from; pass that")
     if arguments.sheet:
         raise ValueError("--sheet draws the mistakes of a model from fewshot fit, not an encoder's")
     heads = arguments.head or ["prototypes"]
-    options = "data dataset split download max_per_class device "
+    options = "data dataset split download max_per_class "
     options += "n_way n_support n_query n_episodes seed dirichlet"
     values = {key: getattr(arguments, key) for key in options.split()}
-    comparison = library.compare_heads(arguments.encoder, heads, progress=True, **values)
+    device = device_named(arguments.device)
+    comparison = library.compare_heads(
+        arguments.encoder, heads, device=device, progress=True, **values
+    )
     setting, results = comparison.setting, [comparison.results[head] for head in heads]
     gains = [result - results[0] for result in results]
     if arguments.json:
@@ -110,7 +116,7 @@ def evaluate(arguments: Namespace) -> None:
         f" on average (Dirichlet {arguments.dirichlet:g})" if setting.get("dirichlet") else ""
     )
     sizes = "{n_episodes} episodes, {n_way}-way {n_support}-shot, {n_query} queries per class"
-    print(f"{setting['data']}: {sizes.format(**setting)}{unbalanced}")
+    print(f"{printable(setting['data'])}: {sizes.format(**setting)}{unbalanced}")
     rows = [
         [
             head + " (transductive)" * is_transductive(HEADS[head]),

@@ -1,29 +1,56 @@
-"""The commands that make, use and export a classifier."""
+"""The commands that make and export a classifier."""
 
-import csv
-import json
-import os
-import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from fewshot import fitting
-from fewshot._core import require
-from fewshot._inputs import ANSWER_COLUMNS, as_text, preprocess_of, unreadable_files
-from fewshot.classifiers import Answer, PrototypicalClassifier
-from fewshot.cli._reports import print_fitted
-from fewshot.cli._sheets import save_answers
+from fewshot._arguments import PathLike
+from fewshot._inputs import preprocess_of
+from fewshot._reading import Kind, kind_of, splits_in
+from fewshot._storage import locked_file
+from fewshot.classifiers import PrototypicalClassifier
+from fewshot.cli._device import device_named
+from fewshot.cli._reports import print_accuracy, print_fitted
 from fewshot.cli._text import printable
 from fewshot.export import to_onnx
 
 
+def open_model(path: PathLike, device: str) -> tuple[PrototypicalClassifier, Kind | None]:
+    """Return a stored classifier on a device, and what it reads."""
+    place = device_named(device)
+    classifier = PrototypicalClassifier.load(path).to(place)
+    return classifier, kind_of(preprocess_of(classifier.encoder))
+
+
 def fit(arguments: Namespace) -> None:
-    """Make a classifier from a few labelled images, or change one."""
-    out, examples = Path(arguments.out).expanduser(), arguments.examples
-    options: dict[str, Any] = {"progress": True}
-    options |= {} if arguments.keep is None else {"keep": arguments.keep}
+    """Make a classifier, or change one."""
+    _check_flags(arguments)
+    splits = {} if arguments.remove else splits_in(Path(arguments.examples).expanduser())
+    with locked_file(arguments.out):
+        classifier = _changed(arguments) if arguments.add or arguments.remove else _new(arguments)
+        if arguments.outsiders:
+            try:
+                classifier.calibrate(outsiders=arguments.outsiders, progress=True)
+            except (OSError, ValueError) as error:
+                if arguments.add or arguments.remove:
+                    raise
+                classifier.save(arguments.out)
+                raise ValueError(f"{error}. The model is saved, without --outsiders") from None
+        classifier.save(arguments.out)
+    if splits:
+        print(f"Learned from {printable(splits.pop('train'))}")
+    print_fitted(classifier)
+    print(f"Saved {printable(arguments.out)}")
+    for folder in splits.values():
+        try:
+            print_accuracy(classifier.report(folder, progress=True), f"{printable(folder)}: ")
+        except (OSError, ValueError) as error:  # a competition's test images have no labels
+            warnings.warn(f"{folder} is not scored: {error}", stacklevel=1)
+
+
+def _check_flags(arguments: Namespace) -> None:
     if arguments.relabel and not arguments.add:
         raise ValueError("--relabel changes the labels in a model, so it needs --add")
     if arguments.remove and (arguments.add or arguments.keep):
@@ -36,85 +63,39 @@ def fit(arguments: Namespace) -> None:
         for name in ("encoder", "head"):
             if getattr(arguments, name):
                 raise ValueError(f"the model has its {name} already; leave out --{name}")
-        classifier = PrototypicalClassifier.load(out).to(arguments.device)
-        if arguments.remove:
-            fitting.remove(classifier, examples)
-        else:
-            fitting.add(classifier, examples, relabel=arguments.relabel, **options)
-    else:
-        if out.exists() and not arguments.overwrite:
-            raise FileExistsError(
-                f"{out} exists; pass --add to add to it, or --overwrite to replace it"
-            )
-        options |= {name: getattr(arguments, name) for name in ("encoder", "head", "device")}
-        classifier = fitting.fit(examples, **options)
-    if arguments.outsiders:
-        classifier.calibrate(outsiders=arguments.outsiders, progress=True)
-    classifier.save(out)
-    print_fitted(classifier)
-    print(f"Saved {out}")
+        if arguments.tune:
+            raise ValueError("--tune needs all the examples; fit them again with --overwrite")
 
 
-def predict(arguments: Namespace) -> None:
-    """Classify images."""
-    if arguments.json and arguments.csv:
-        raise ValueError("choose one of --json and --csv")
-    if arguments.sheet:
-        require("matplotlib", "plot")
-    classifier = PrototypicalClassifier.load(arguments.model).to(arguments.device)
-    if preprocess_of(classifier.encoder) is None:
-        raise ValueError(
-            f"{arguments.model} was fitted on tensors and cannot read images; predict in Python"
+def _new(arguments: Namespace) -> PrototypicalClassifier:
+    if Path(arguments.out).expanduser().exists() and not arguments.overwrite:
+        raise FileExistsError(
+            f"{arguments.out} exists; pass --add to add to it, or --overwrite to replace it"
         )
-    if arguments.keep is not None:
-        classifier.calibrate(keep=arguments.keep)
-    reject = arguments.reject or arguments.keep is not None
-    if len(classifier.classes) == 1 and not (reject or arguments.csv):
-        warnings.warn("with one class, every image gets it; pass --reject or --csv", stacklevel=1)
-    found = list(classifier.answers(arguments.images, reject=reject, progress=True))
-    answers = [answer for answer in found if answer.error is None]
-    if arguments.least_sure_first:
-        answers.sort(key=lambda a: (a.probability or 0, -(a.distance or 0)))
-    (_print_json if arguments.json else _print_csv if arguments.csv else _print_lines)(answers)
-    if arguments.sheet and answers:
-        save_answers(answers, arguments.sheet)
-    # Broken files are reported last, so that they do not cost the answers for the others.
-    if errors := [answer.error for answer in found if answer.error is not None]:
-        raise unreadable_files(errors)
+    _check_distinct(arguments.out, arguments.examples, "the model would replace its examples")
+    options: dict[str, Any] = {
+        name: getattr(arguments, name) for name in ("encoder", "head", "tune")
+    }
+    options |= {} if arguments.keep is None else {"keep": arguments.keep}
+    device = device_named(arguments.device)
+    return fitting.fit(arguments.examples, device=device, progress=True, **options)
 
 
-def _print_lines(answers: list[Answer]) -> None:
-    for a in answers:
-        text = (
-            "\tnone of these" if a.label is None else f"{printable(a.label)}\t{a.probability:.3f}"
-        )
-        print(f"{printable(a.path)}\t{text}")
-
-
-def _print_json(answers: list[Answer]) -> None:
-    records = [{"path": a.path, "label": a.label, "probability": a.probability} for a in answers]
-    print(json.dumps(records, indent=1))
-
-
-def _print_csv(answers: list[Answer]) -> None:
-    """Paths are absolute, so that ``fit`` finds them wherever the file is saved."""
-
-    def cell(value: object) -> str:
-        if value is None:
-            return ""
-        return f"{value:.4f}" if isinstance(value, float) else as_text(str(value))
-
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(ANSWER_COLUMNS)
-    for answer in answers:
-        values = vars(answer) | {"path": os.path.abspath(str(answer.path))}
-        writer.writerow([cell(values[column]) for column in ANSWER_COLUMNS])
+def _changed(arguments: Namespace) -> PrototypicalClassifier:
+    classifier, _ = open_model(arguments.out, arguments.device)
+    if arguments.remove:
+        return fitting.remove(classifier, arguments.examples)
+    options = {"keep": arguments.keep, "relabel": arguments.relabel}
+    return fitting.add(classifier, arguments.examples, progress=True, **options)
 
 
 def export(arguments: Namespace) -> None:
     """Write a classifier as ONNX."""
-    classifier = PrototypicalClassifier.load(arguments.model)
-    if len({Path(p).expanduser().resolve() for p in (arguments.out, arguments.model)}) == 1:
-        raise ValueError("the ONNX file would replace the model; give it another name")
-    to_onnx(classifier, arguments.out)
-    print(f"Saved {arguments.out}")
+    _check_distinct(arguments.out, arguments.model, "the ONNX file would replace the model")
+    to_onnx(PrototypicalClassifier.load(arguments.model), arguments.out)
+    print(f"Saved {printable(arguments.out)}")
+
+
+def _check_distinct(out: str, source: str, harm: str) -> None:
+    if len({Path(path).expanduser().resolve() for path in (out, source)}) == 1:
+        raise ValueError(f"{harm}; give it another name")

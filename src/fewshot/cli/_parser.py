@@ -1,23 +1,18 @@
-"""The commands and their flags."""
+"""The commands and their flags. Names are checked by the library, so that this needs no torch."""
 
 import argparse
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import torch
-
 import fewshot
-from fewshot.classifiers import CLASS_HEADS
-from fewshot.cli import _experiments, _models
-from fewshot.heads import HEADS
-from fewshot.recipes import dataset_names
+from fewshot.cli._text import printable
 
 _ENCODER = "a run's folder, a Hugging Face model id or a local model folder"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"fewshot: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"fewshot: error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -30,21 +25,18 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=fewshot.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Any, device: bool = True) -> Any:
-        sub = commands.add_parser(
-            name, help=function.__doc__, description=function.__doc__, allow_abbrev=False
-        )
-        sub.set_defaults(command=function)
+    def command(name: str, module: str, summary: str, device: bool = True) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(command=(module, name))
         if device:
             sub.add_argument(
                 "--device",
-                type=_device,
                 default="auto",
-                help="cpu, cuda or cuda:N (default: cuda if there is one)",
+                help="cpu, cuda, cuda:N or mps (default: cuda if there is one)",
             )
         return sub.add_argument
 
-    add = command("train", _experiments.train)
+    add = command("train", "_experiments", "Train a recipe, then test it.")
     add(
         "recipe",
         nargs="?",
@@ -65,17 +57,18 @@ def build_parser() -> argparse.ArgumentParser:
         help="use only the first N images of each class, for a trial run",
     )
 
-    add = command("evaluate", _experiments.evaluate)
+    add = command("evaluate", "_experiments", "Test a fitted model, or measure an encoder.")
     add("encoder", metavar="MODEL_OR_ENCODER", help=f"a file from fewshot fit, {_ENCODER}")
     add(
         "--data",
         metavar="DIR",
-        help="a folder per class, a CSV, or the data set's folder (default: the run's)",
+        help="a folder per class, a table, or the data set's folder (default: the run's)",
     )
     add(
         "--dataset",
-        choices=[*dataset_names(), "lake-runs"],
-        help="how to read --data (default: as the run did, or else folder)",
+        metavar="NAME",
+        help="how to read --data: folder, lake-runs, or a built-in data set such as omniglot "
+        "(default: as the run did, or else folder)",
     )
     add("--split", help="which split (default: test)")
     add("--download", action="store_true", help="fetch the data set if it is missing")
@@ -103,18 +96,21 @@ def build_parser() -> argparse.ArgumentParser:
         "--head",
         action="extend",
         nargs="+",
-        choices=sorted(HEADS),
         metavar="NAME",
-        help=f"{', '.join(sorted(HEADS))}; repeat to compare (default: prototypes)",
+        help="such as ridge, kernel_ridge or tim; repeat to compare (default: prototypes)",
     )
     add("--dirichlet", type=float, metavar="ALPHA", help="unbalance the queries; 2 is usual")
     add("--seed", type=int, default=0, help="seed of the episodes (default: 0)")
     add("--json", action="store_true", help="print JSON")
     add("--sheet", metavar="PNG", help="draw a model's mistakes, each beside its nearest example")
 
-    add = command("fit", _models.fit)
-    add("examples", metavar="EXAMPLES", help="a folder per class, or a CSV of path and label")
-    add("--encoder", help=f"{_ENCODER} (default: facebook/dinov2-small)")
+    add = command("fit", "_models", "Make a classifier from a few images or texts, or change one.")
+    add(
+        "examples",
+        metavar="EXAMPLES",
+        help="a folder per class, or a table of path or text, and label",
+    )
+    add("--encoder", help=f"{_ENCODER} (default: DINOv2-S for images, MiniLM for texts)")
     add("--out", required=True, metavar="MODEL", help="the file to write")
     add("--add", action="store_true", help="add the examples to the model in --out")
     add("--overwrite", action="store_true", help="replace the model in --out")
@@ -122,36 +118,44 @@ def build_parser() -> argparse.ArgumentParser:
         "--keep",
         type=_share,
         metavar="SHARE",
-        help="share of known images that --reject should keep (default: 0.95)",
+        help="share of known inputs that --reject should keep (default: 0.95)",
     )
     add(
         "--head",
-        choices=sorted(CLASS_HEADS),
-        help="the method (default: kernel_ridge, or prototypes past 10,000 examples)",
+        metavar="NAME",
+        help="kernel_ridge or prototypes (default: the first, up to 10,000 examples)",
     )
-    add("--relabel", action="store_true", help="with --add, give known images their new labels")
-    add("--remove", action="store_true", help="take an image, a folder or a CSV out of the model")
-    add("--outsiders", metavar="DIR", help="images of no class, to set the threshold by")
+    add("--relabel", action="store_true", help="with --add, give known examples their new labels")
+    add("--remove", action="store_true", help="take an image, a folder or a table out of the model")
+    add("--outsiders", metavar="INPUT", help="inputs of no class, to set the threshold by")
+    add(
+        "--tune", action="store_true", help="adapt the encoder to the examples, which takes minutes"
+    )
 
-    add = command("predict", _models.predict)
-    add("model", metavar="MODEL", help="a file from fewshot fit")
-    add("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="or a CSV of paths")
+    add = command("predict", "_predicting", "Classify images or texts.")
+    add("model", metavar="MODEL", help="a file from fewshot fit or fewshot export")
+    add(
+        "images",
+        nargs="+",
+        metavar="INPUT",
+        help="images, folders or tables; for texts a table, a .txt of lines, or - for stdin",
+    )
     add(
         "--reject",
         action="store_true",
-        help="answer 'none of these' for images far from all classes",
+        help="answer 'none of these' for inputs far from all classes",
     )
     add("--sheet", metavar="PNG", help="save a contact sheet of the first 100 images")
     add("--json", action="store_true", help="print JSON")
     add("--csv", action="store_true", help="print a table, which fit can read once it is corrected")
     add("--least-sure-first", action="store_true", help="sort, to choose what to label next")
-    add("--keep", type=_share, metavar="SHARE", help="reject, keeping this share of known images")
+    add("--keep", type=_share, metavar="SHARE", help="reject, keeping this share of known inputs")
 
-    add = command("export", _models.export, device=False)
+    add = command("export", "_models", "Write a classifier as ONNX.", device=False)
     add("model", metavar="MODEL", help="a file from fewshot fit")
     add("out", metavar="OUT.onnx", help="the file to write")
 
-    add = command("recipes", _experiments.recipes, device=False)
+    add = command("recipes", "_experiments", "List the recipes, or print one.", device=False)
     add("name", nargs="?", metavar="RECIPE", help="print this recipe as JSON, to copy and change")
     return parser
 
@@ -173,13 +177,3 @@ def _share(text: str) -> float:
     raise argparse.ArgumentTypeError(
         f"expected a share between 0 and 1, such as 0.95, got {text!r}"
     )
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.empty(0, device=name)
-    except (RuntimeError, AssertionError, ImportError):
-        raise argparse.ArgumentTypeError(f"torch has no device {name!r} here; try cpu") from None
-    return torch.device(name)

@@ -5,10 +5,12 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from fewshot._core import require
+from fewshot._inputs import kind_read_by, preprocess_of
+from fewshot._reading import Kind, kind_of, labelled_rows, splits_in
 from fewshot.classifiers import PrototypicalClassifier, Report
-from fewshot.cli._sheets import save_mistakes
-from fewshot.cli._text import print_table
+from fewshot.cli._device import device_named
+from fewshot.cli._sheets import check_sheet, save_mistakes
+from fewshot.cli._text import print_table, shortened
 
 _SHOWN = 10
 
@@ -16,23 +18,33 @@ _SHOWN = 10
 def print_fitted(classifier: PrototypicalClassifier) -> None:
     """Print each class's leave-one-out accuracy, and the examples that look mislabelled."""
     alone = len(classifier.classes) == 1
-    lacking = "none: there is one class" if alone else "needs a second example"
+    kind = kind_of(preprocess_of(classifier.encoder))
+
+    def figure(accuracy: float | None, count: int) -> str:
+        if accuracy is not None:
+            return f"{accuracy:.0%}"
+        if alone:
+            return "none: there is one class"
+        return "needs a second example" if count < 2 else "none: all were tuned on"
+
     accuracies = classifier.leave_one_out().items()
     rows = [
-        [label, count, lacking if accuracy is None else f"{accuracy:.0%}"]
+        [label, count, figure(accuracy, count)]
         for (label, accuracy), count in zip(accuracies, classifier.counts.tolist(), strict=True)
     ]
     print_table(["class", "examples", "leave-one-out accuracy"], rows)
-    if suspects := [suspect for suspect in classifier.suspects() if suspect.path]:
+    if suspects := [suspect for suspect in classifier.suspects() if suspect.path or suspect.text]:
         print(f"\nCheck these labels first ({len(suspects[:_SHOWN])} of {len(suspects)} in doubt):")
-        rows = [[s.path, s.label, s.looks_like] for s in suspects[:_SHOWN]]
+        rows = [
+            [s.path or shortened(s.text or ""), s.label, s.looks_like] for s in suspects[:_SHOWN]
+        ]
         print_table(["example", "labelled", "looks like"], rows)
         print()
     if alone:
         print("With one class, use predict --reject, or the distances of predict --csv.")
     if classifier.calibration:
-        share = classifier.calibration.keep
-        print(f"Calibrated: predict --reject aims to keep {share:.0%} of known images.")
+        share, noun = classifier.calibration.keep, kind.name if kind else "input"
+        print(f"Calibrated: predict --reject aims to keep {share:.0%} of known {noun}s.")
     else:
         print("Not calibrated: that needs more than one example per class.")
 
@@ -45,40 +57,59 @@ def evaluate_model(arguments: Namespace) -> None:
         if getattr(arguments, name) is not None:
             flag = name.replace("_", "-")
             raise ValueError(f"--{flag} is for measuring an encoder; a model is tested as it is")
+    classifier = PrototypicalClassifier.load(arguments.encoder).to(device_named(arguments.device))
+    kind, data = kind_read_by(classifier.encoder), Path(arguments.data).expanduser()
+    if held_out := [path for name, path in splits_in(data).items() if name != "train"]:
+        raise ValueError(f"{data} holds splits, not classes; pass one, such as {held_out[-1]}")
     if arguments.sheet:
-        require("matplotlib", "plot")
-    classifier = PrototypicalClassifier.load(arguments.encoder).to(arguments.device)
-    report = classifier.report(Path(arguments.data), progress=True)
+        files = [row.item for row in labelled_rows(data, kind)]
+        check_sheet(arguments.sheet, kind, [arguments.encoder, *files])
+    report = classifier.report(data, progress=True)
     if arguments.json:
         mistakes = [asdict(answer) | {"truth": label} for label, answer in report.mistakes]
         for mistake in mistakes:
-            del mistake["error"]
+            del mistake["error"], mistake["text" if kind.are_files else "path"]
         print(json.dumps(vars(report) | {"mistakes": mistakes}, indent=1))
     else:
-        _print_report(report)
+        _print_report(report, kind)
     if arguments.sheet:
         save_mistakes(report.mistakes, arguments.sheet)
 
 
-def _print_report(report: Report) -> None:
+def print_accuracy(report: Report, title: str = "") -> None:
+    """Print one line."""
+    n, (low, high) = sum(each["n"] or 0 for each in report.classes.values()), report.interval
+    interval = f"95% interval: {low:.1%} to {high:.1%}"
+    print(f"{title}Accuracy {report.accuracy:.1%} on {n} inputs ({interval})")
+
+
+def _print_report(report: Report, kind: Kind) -> None:
     def percent(share: float | None) -> str:
         return "-" if share is None else f"{share:.0%}"
 
-    n = sum(figures["n"] or 0 for figures in report.classes.values())
-    low, high = report.interval
-    print(f"Accuracy {report.accuracy:.1%} on {n} images (95% interval: {low:.1%} to {high:.1%})\n")
+    def name(path_or_text: str | None) -> str:
+        return (path_or_text or "") if kind.are_files else shortened(path_or_text or "")
+
+    print_accuracy(report)
+    print()
     rows: list[list[object]] = [
         [label, each["n"], percent(each["recall"]), percent(each["precision"])]
         for label, each in report.classes.items()
     ]
-    print_table(["class", "images", "recall", "precision"], rows)
+    print_table(["class", f"{kind.name}s", "recall", "precision"], rows)
     if report.mistakes:
         print()
         print_table(["label", "taken for", "times"], report.confusions[:_SHOWN])
         shown = report.mistakes[:_SHOWN]
         print(f"\nThe surest {len(shown)} of {len(report.mistakes)} mistakes (--json has all):")
         rows = [
-            [a.path, label, a.label, percent(a.probability), a.nearest_example or ""]
+            [
+                name(a.path or a.text),
+                label,
+                a.label,
+                percent(a.probability),
+                name(a.nearest_example),
+            ]
             for label, a in shown
         ]
-        print_table(["image", "label", "answer", "probability", "nearest example"], rows)
+        print_table([kind.name, "label", "answer", "probability", "nearest example"], rows)

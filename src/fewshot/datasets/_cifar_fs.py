@@ -4,8 +4,8 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from fewshot._core import PathLike
-from fewshot._inputs import Preprocess
+from fewshot._arguments import PathLike
+from fewshot._reading import Preprocess
 from fewshot.datasets._benchmark import benchmark
 from fewshot.datasets._download import download_archive
 from fewshot.datasets._photos import SPLITS, Items, Layout, Photos

@@ -7,8 +7,10 @@ from PIL import Image
 from torch import Tensor
 from typing_extensions import Self
 
-from fewshot._core import PathLike, generator
-from fewshot._inputs import IMAGES, FileDataset, labelled_files, read_image
+from fewshot._arguments import PathLike
+from fewshot._core import generator
+from fewshot._inputs import FileDataset
+from fewshot._reading import IMAGES, Preprocess, labelled_files, picture_of, read_image
 
 
 class ImageFolder(FileDataset):
@@ -49,7 +51,11 @@ class ImageFolder(FileDataset):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.preprocess(read_image(self.paths[index])), self.targets[index]
+        path, preprocess = self.paths[index], self.preprocess
+        picture = (
+            picture_of(path, preprocess) if isinstance(preprocess, Preprocess) else read_image(path)
+        )
+        return preprocess(picture), self.targets[index]
 
     def split(self, *, seed: int = 0) -> tuple[Self, Self, Self]:
         """Split by class into training, validation and test sets.

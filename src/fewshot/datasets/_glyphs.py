@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from fewshot._core import require
-from fewshot._inputs import Preprocess
+from fewshot._arguments import require
+from fewshot._reading import Preprocess
 from fewshot.datasets._benchmark import benchmark
 from fewshot.datasets._image_set import Decoded, ImageSet, check_split
 

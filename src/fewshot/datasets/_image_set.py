@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from fewshot import _storage
-from fewshot._core import check_integers
-from fewshot._inputs import Preprocess, check_parts
+from fewshot._arguments import check_integers
+from fewshot._inputs import check_parts
+from fewshot._reading import Preprocess
 
 Decoded = tuple[Tensor, list[str]]  # uint8 (B, C, H, W), and each image's class name
 

@@ -51,6 +51,16 @@ def class_names(dataset: Any) -> dict[Any, str]:
     return dict(enumerate(first or ()))
 
 
+def numbering_of(dataset: Any) -> list[tuple[int, str]]:
+    """Return the names of class numbers as torchvision's data sets have them."""
+    found = []
+    for part in underlying(dataset):
+        plain = getattr(part, "target_transform", None) is None and _names(part) is None
+        if plain and hasattr(part, "class_to_idx"):
+            found += [(int(number), str(name)) for name, number in part.class_to_idx.items()]
+    return found
+
+
 def _names(dataset: Any) -> list[str] | None:
     if (column := _label_column(dataset)) is not None:
         return getattr(dataset.features[column], "names", None)

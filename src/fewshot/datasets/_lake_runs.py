@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fewshot._core import PathLike
-from fewshot._inputs import read_image
+from fewshot._arguments import PathLike
+from fewshot._reading import read_image
 from fewshot.datasets._image_set import split_lists
 from fewshot.datasets._omniglot import omniglot_folder
 

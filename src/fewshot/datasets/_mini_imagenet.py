@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fewshot._core import PathLike
-from fewshot._inputs import Preprocess, read_table
+from fewshot._arguments import PathLike
+from fewshot._reading import IMAGES, Preprocess, read_table
 from fewshot.datasets._benchmark import benchmark
 from fewshot.datasets._photos import SPLITS, Items, Layout, Photos
 from fewshot.datasets._pickles import unpickle
@@ -43,7 +43,10 @@ class MiniImageNet(Photos):
     def _packed(self, folder: Path, spellings: list[str]) -> Layout | None:
         for split in spellings:
             if (table := folder / f"{split}.csv").is_file() and (folder / "images").is_dir():
-                items = [(label, path) for path, label in read_table(table, folder / "images")]
+                items = [
+                    (row.label, row.item)
+                    for row in read_table(table, IMAGES, base=folder / "images")
+                ]
                 return [table, *(path for _, path in items)], items.copy
             if (path := folder / f"mini-imagenet-cache-{split}.pkl").is_file():
                 return [path], functools.partial(_mini_imagenet_pickle, path)

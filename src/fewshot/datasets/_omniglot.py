@@ -4,12 +4,14 @@ import io
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from PIL import Image
 
-from fewshot._core import PathLike
-from fewshot._inputs import IMAGES, Preprocess, find_files, is_litter, pixels, read_image
+from fewshot._arguments import PathLike
+from fewshot._reading import IMAGES, Preprocess, find_files, is_litter, pixels, read_image
 from fewshot.datasets._benchmark import benchmark
 from fewshot.datasets._download import download_archive
 from fewshot.datasets._image_set import Decoded, ImageSet, cached, check_split, split_lists
@@ -99,9 +101,12 @@ def _load(folder: Path, part: str, preprocess: Preprocess, download: bool) -> De
         download_archive(url, archive, Source.zips_md5[archive.stem])
     files = find_files(unpacked, IMAGES) if unpacked.is_dir() else []
 
+    def stacked(pictures: Iterable[Image.Image]) -> torch.Tensor:
+        return torch.stack([torch.from_numpy(pixels(each, preprocess)) for each in pictures])
+
     def from_folder() -> Decoded:
         names = _class_names(files, part, unpacked)
-        return torch.stack([pixels(read_image(file), preprocess) for file in files]), names
+        return stacked(map(read_image, files)), names
 
     def from_archive() -> Decoded:
         try:
@@ -113,7 +118,7 @@ def _load(folder: Path, part: str, preprocess: Preprocess, download: bool) -> De
                 )
                 names = _class_names(members, part, archive)
                 pictures = (read_image(io.BytesIO(zipped.read(name))) for name in members)
-                return torch.stack([pixels(picture, preprocess) for picture in pictures]), names
+                return stacked(pictures), names
         except (zipfile.BadZipFile, zlib.error):
             raise ValueError(
                 f"{archive} is not a whole zip archive, as after a failed download; "

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fewshot._core import PathLike
-from fewshot._inputs import IMAGES, Preprocess, find_files, pixels, read_image
+from fewshot._arguments import PathLike
+from fewshot._reading import IMAGES, Preprocess, find_files, pixels, read_image
 from fewshot.datasets._image_set import (
     Decoded,
     ImageSet,
@@ -67,7 +67,7 @@ class Photos(ImageSet):
                 picture = (
                     Image.fromarray(item) if isinstance(item, np.ndarray) else read_image(item)
                 )
-                images[i] = pixels(picture, preprocess)
+                images[i] = torch.from_numpy(pixels(picture, preprocess))
             return images, [name for name, _ in items]
 
         name = f"{self._name}-{split}-{preprocess.size}"

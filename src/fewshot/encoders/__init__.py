@@ -10,11 +10,12 @@ from fewshot.encoders._contract import (
     restorer as restorer,
 )
 from fewshot.encoders._conv4 import Conv4Encoder as Conv4Encoder, as_maps as as_maps
-from fewshot.encoders._layers import layers_of as layers_of
+from fewshot.encoders._layers import has_depths as has_depths, layers_of as layers_of
 from fewshot.encoders._pretrained import PretrainedEncoder as PretrainedEncoder
 from fewshot.encoders._resnet12 import ResNet12Encoder as ResNet12Encoder
 from fewshot.encoders._standardized import Standardized
 from fewshot.encoders._stored import load_encoder, pack as pack, unpack as unpack
+from fewshot.encoders._text_encoder import TextEncoder as TextEncoder
 
 __all__ = ["Contract", "Standardized", "contract_of", "declare", "load_encoder"]
 __all__ += sorted(cls.__name__ for cls in _KINDS.values())

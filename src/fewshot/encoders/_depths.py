@@ -6,12 +6,17 @@ from torch import Tensor, nn
 
 _N_DEPTHS = 4
 _LAST_NORMS = ("layernorm", "post_layernorm", "vision_model.post_layernorm")
-_CLASS_TOKENS = ("cls_token", "class_embedding")
+_CLASS_TOKENS = ("cls_token", "cls_tokens", "class_token", "class_embedding")
 
 
 def gives_hidden_states(model: Any) -> bool:
     """Whether a transformers model can return them; not all of timm's can."""
     return not hasattr(model, "timm_model") or hasattr(model.timm_model, "forward_intermediates")
+
+
+def has_class_token(model: nn.Module) -> bool:
+    """Whether a model's first token stands for the whole picture."""
+    return any(name.endswith(_CLASS_TOKENS) for name, _ in model.named_parameters())
 
 
 def depth_features(model: Any, states: list[Tensor], embedding: Tensor) -> list[Tensor]:
@@ -24,8 +29,8 @@ def depth_features(model: Any, states: list[Tensor], embedding: Tensor) -> list[
     depths = sorted({max(1, round(last * k / _N_DEPTHS)) for k in range(1, _N_DEPTHS + 1)})
     modules = dict(model.named_modules())
     norm = next((modules[name] for name in _LAST_NORMS if name in modules), None)
-    has_class_token = any(name.endswith(_CLASS_TOKENS) for name, _ in model.named_parameters())
-    first_patch = has_class_token + getattr(model.config, "num_register_tokens", 0)
+    with_class_token = has_class_token(model)
+    first_patch = with_class_token + getattr(model.config, "num_register_tokens", 0)
     features = []
     for depth in depths if last > 0 else ():
         state = states[depth]
@@ -34,7 +39,7 @@ def depth_features(model: Any, states: list[Tensor], embedding: Tensor) -> list[
             continue
         if isinstance(norm, nn.LayerNorm) and norm.normalized_shape == state.shape[-1:]:
             state = norm(state)
-        if has_class_token and depth != last:
+        if with_class_token and depth != last:
             features.append(state[:, 0])
         features.append(state[:, first_patch:].mean(1))
     return [*features, embedding]

@@ -1,6 +1,6 @@
 """An embedding as the layers that it is made of."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -9,11 +9,17 @@ from fewshot.encoders._contract import contract_of
 from fewshot.encoders._pretrained import PretrainedEncoder
 
 
+def has_depths(encoder: nn.Module | None) -> bool:
+    """Whether an encoder offers features from before its embedding, too."""
+    inner = None if encoder is None else unwrap(encoder)
+    return isinstance(inner, PretrainedEncoder) and type(inner).forward is PretrainedEncoder.forward
+
+
 def layers_of(encoder: nn.Module | None, inputs: Any, n_items: int | None) -> list[Tensor]:
     """Embed a batch as one ``(B, width)`` tensor per layer that the encoder offers."""
-    inner = None if encoder is None else unwrap(encoder)
-    if isinstance(inner, PretrainedEncoder) and type(inner).forward is PretrainedEncoder.forward:
-        return [unit(widen(layer)) for layer in inner.layers(only_column(inputs))]
+    if encoder is not None and has_depths(encoder):
+        depths = cast(PretrainedEncoder, unwrap(encoder)).layers(only_column(inputs))
+        return [unit(widen(layer)) for layer in depths]
     rows = widen(encode(encoder, inputs, n_items))
     if not (widths := () if encoder is None else contract_of(encoder).widths):
         return [rows]

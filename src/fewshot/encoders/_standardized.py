@@ -7,15 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from fewshot._core import (
-    check_numbers,
-    device_of,
-    encode,
-    fit_buffers,
-    in_mode,
-    unit,
-    widen,
-)
+from fewshot._arguments import check_numbers
+from fewshot._core import device_of, encode, fit_buffers, in_mode, unit, widen
 from fewshot._inputs import CollateFn, Loader
 from fewshot.encoders._contract import Wrapper
 from fewshot.encoders._conv4 import as_maps

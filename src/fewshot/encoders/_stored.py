@@ -4,13 +4,17 @@ from typing import Any, TypedDict
 
 from torch import nn
 
-from fewshot._core import PathLike, Weights, unwrap
-from fewshot._inputs import describe_preparation, preprocess_of, rebuild_preparation
+from fewshot._arguments import PathLike
+from fewshot._core import Weights, unwrap
+from fewshot._inputs import preprocess_of
+from fewshot._reading import describe_preparation, rebuild_preparation
 from fewshot._storage import read_trained_encoder
 from fewshot.encoders._built_in import KINDS, BuiltIn
 from fewshot.encoders._contract import body_of, declare
 from fewshot.encoders._pretrained import PretrainedEncoder
 from fewshot.encoders._standardized import Standardized
+from fewshot.encoders._text_encoder import TextEncoder
+from fewshot.encoders._transformers import loading, reads_text
 
 
 class StoredEncoder(TypedDict):
@@ -27,11 +31,14 @@ def load_encoder(source: PathLike, encoder: nn.Module | None = None) -> nn.Modul
     """Load a trained encoder onto the CPU, in eval mode and with its :class:`Contract`.
 
     Args:
-        source: A run's folder, a Hugging Face model id or a local model folder.
+        source: A run's folder, a Hugging Face model id or a local model folder. A model of
+            images gives a :class:`PretrainedEncoder`, and one of texts a :class:`TextEncoder`.
         encoder: For a run that trained a module of your own: an instance to load it into.
     """
     if (stored := read_trained_encoder(source)) is None:
-        return PretrainedEncoder(source)
+        with loading(source) as (_, _, config):
+            is_text = reads_text(config)
+        return TextEncoder(source) if is_text else PretrainedEncoder(source)
     encoder = unpack(stored["encoder"], source, encoder).eval()
     classes = None if stored["classes"] is None else tuple(stored["classes"])
     declare(encoder, scale=stored["scale"], normalize=stored["normalize"], classes=classes)

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewshot._arguments import check_integers
 from fewshot._core import (
     Episodes,
     Indices,
     check_embeddings,
-    check_integers,
     episode_accuracies,
     generator,
+    in_float64,
     in_mode,
 )
 from fewshot.heads import Head, learned_parts, prototypes
@@ -113,7 +114,7 @@ def evaluate(
     weights = weights.to(torch.promote_types(embeddings.dtype, weights.dtype))
     numbers = n_way * (n_support + n_query) * (embeddings.shape[1] + n_way)
     chunk = max(1, (_CPU_CHUNK if embeddings.is_cpu else _GPU_CHUNK) // numbers)
-    per_episode = torch.empty(n_episodes, dtype=torch.float64, device=device)
+    per_episode = in_float64(torch.empty(n_episodes, device=device))
     done = 0
     with in_mode(learned_parts(head), training=False):
         for block in _blocks(episodes, n_query, n_episodes, seed, dirichlet):

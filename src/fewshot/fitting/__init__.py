@@ -1,5 +1,6 @@
 """From labelled examples to a calibrated classifier, and on, as ``fewshot fit`` does it."""
 
-from fewshot.fitting._fit import add, fit, remove
+from fewshot.fitting._changing import add, remove
+from fewshot.fitting._fit import fit
 
 __all__ = ["add", "fit", "remove"]

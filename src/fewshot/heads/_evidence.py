@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fewshot._core import squared_distances
+from fewshot._core import in_float64, squared_distances
 from fewshot.heads._head import class_means, real_rows
 
 _SHARPNESS = 0.3  # minus the logarithm of the kernel, at the mean distance between examples
@@ -44,7 +44,7 @@ def centred_labels(weights: Tensor) -> Tensor:
 def regularized(gram: Tensor, weights: Tensor, alpha: float) -> Tensor:
     """Return ``gram + alpha I`` in float64, with padding cut off from the examples."""
     real = real_rows(weights)
-    system = (gram * (real * real.mT)).double()
+    system = in_float64(gram * (real * real.mT))
     system.diagonal(dim1=-2, dim2=-1).add_(alpha)
     return system
 
@@ -55,10 +55,11 @@ def _likeliest(apart: Tensor, weights: Tensor, start: Tensor, alpha: float) -> T
     Each class's column of labels is one draw of a Gaussian process, with an amplitude that is
     solved for. The gradient is written out: that is faster, and works under inference_mode.
     """
-    labels = centred_labels(weights).double()
+    labels = in_float64(centred_labels(weights))
     n_rows = real_rows(weights).sum((-2, -1), keepdim=True)
     n_draws = (weights.sum(-2, keepdim=True) != 0).sum(-1, keepdim=True) - 1
     informative = n_rows > n_draws + 1  # with one example per class, labels say nothing
+    factor, n_rows = (0.5 * n_draws * informative).to(labels.device), n_rows.to(labels.device)
     real = real_rows(weights) * real_rows(weights).mT
     logits, mean, square = start, torch.zeros_like(start), torch.zeros_like(start)
     for step in range(1, _N_STEPS + 1):
@@ -69,8 +70,8 @@ def _likeliest(apart: Tensor, weights: Tensor, start: Tensor, alpha: float) -> T
         )
         solved = inverse @ labels
         misfit = (labels * solved).sum((-2, -1), keepdim=True).clamp_min(1e-12)
-        by_gram = 0.5 * n_draws * informative * (inverse - n_rows * solved @ solved.mT / misfit)
-        by_share = -((by_gram.to(gram.dtype) * gram).unsqueeze(-3) * apart).sum((-2, -1))
+        by_gram = factor * (inverse - n_rows * solved @ solved.mT / misfit)
+        by_share = -((by_gram.to(gram) * gram).unsqueeze(-3) * apart).sum((-2, -1))
         gradient = shares * (by_share - (shares * by_share).sum(-1, keepdim=True))
         gradient = gradient + _PRIOR_PRECISION * (logits - start)
         mean, square = mean.lerp(gradient, 0.1), square.lerp(gradient * gradient, 0.001)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewshot._core import full_precision, squared_distances
+from fewshot._core import full_precision, in_float64, squared_distances
 from fewshot.heads._evidence import centred_labels, layer_gains, regularized
 from fewshot.heads._head import class_means, class_shares, head, real_rows
 
@@ -85,8 +85,8 @@ class KernelRidge:
         shares = class_shares(weights)
         closeness = (gram @ shares * shares).sum(-2, keepdim=True)
         factor = torch.linalg.cholesky_ex(regularized(gram, weights, alpha)).L
-        coefficients = torch.cholesky_solve(centred_labels(weights).double(), factor)
-        return cls(support, weights, gains, coefficients.to(support.dtype), closeness)
+        coefficients = torch.cholesky_solve(in_float64(centred_labels(weights)), factor)
+        return cls(support, weights, gains, coefficients.to(support), closeness)
 
     def distances(self, query: Tensor, blend: float = BLEND) -> Tensor:
         """Map ``(*, Q, D)`` rows to ``(*, Q, N)``."""

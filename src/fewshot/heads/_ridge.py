@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fewshot._core import in_float64
 from fewshot.heads._head import class_means, head, real_rows
 
 
@@ -39,9 +40,11 @@ def ridge(
     x, y = (support - origin) * real, (weights - prior) * real
     dual = x.shape[-2] <= x.shape[-1]
     # Centring leaves the Gram matrix singular, and float32 would lose a small alpha beside it.
-    x64, y64 = x.double(), y.double()
+    x64, y64 = in_float64(x), in_float64(y)
     gram = x64 @ x64.mT if dual else x64.mT @ x64
+    alpha = alpha.to(gram.device) if isinstance(alpha, Tensor) else alpha
     system = gram + alpha * torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    solution = torch.linalg.solve_ex(system, y64 if dual else x64.mT @ y64).result
-    coefficients: Tensor = (x64.mT @ solution if dual else solution).to(x.dtype)
+    factor = torch.linalg.cholesky_ex(system).L
+    solution = torch.cholesky_solve(y64 if dual else x64.mT @ y64, factor)
+    coefficients: Tensor = (x64.mT @ solution if dual else solution).to(x)
     return scale * ((query - origin) @ coefficients + prior)

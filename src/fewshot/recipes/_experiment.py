@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fewshot import plots
-from fewshot._core import Device, Episodes, PathLike, processes, unit
+from fewshot._arguments import PathLike
+from fewshot._core import Device, Episodes, processes, unit
 from fewshot._storage import RunFolder
 from fewshot.datasets import BENCHMARKS
 from fewshot.encoders import Standardized

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from fewshot._core import Device, PathLike, episode_accuracies, in_mode, unit
+from fewshot._arguments import PathLike
+from fewshot._core import Device, episode_accuracies, in_mode, unit
 from fewshot._storage import read_trained_encoder
 from fewshot.datasets import alphabets_among, read_lake_runs
 from fewshot.encoders import contract_of, load_encoder

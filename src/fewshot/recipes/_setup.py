@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewshot._core import Episodes, PathLike
+from fewshot._arguments import PathLike
+from fewshot._core import Episodes
 from fewshot._inputs import check_readable, preprocess_of
 from fewshot.datasets import BENCHMARKS, ImageFolder, Preprocess
 from fewshot.encoders import Standardized, body_of, from_scratch, load_encoder

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewshot._core import PathLike
-from fewshot._inputs import Preparation, subfolders
+from fewshot._arguments import PathLike
+from fewshot._reading import Preparation, subfolders
 from fewshot._storage import RunFolder
 from fewshot.datasets import BENCHMARKS, ImageFolder, check_split
 from fewshot.recipes._recipe import FOLDER, check_choice

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewshot._core import check_images, check_numbers, only_column
+from fewshot._arguments import check_numbers
+from fewshot._core import check_images, only_column
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ class ClassLoss(Objective, name="classes"):
     labels: Tensor
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__()
+        super().__init__(problem)
         config, shapes = problem.config, problem.shapes()
         channels, height, width = max(shapes)
         if any(shape[0] != channels for shape in shapes):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fewshot._core import MAX_EPISODES, check_integers, check_scale, check_side
+from fewshot._arguments import check_integers, check_side
+from fewshot._core import MAX_EPISODES, check_scale
 from fewshot.training._augment import Augment
 from fewshot.training._objective import OBJECTIVES
 
@@ -30,7 +31,7 @@ class TrainConfig:
             ``"triangle"``, which rises for 3% of the run and falls in a line to zero.
         halve_every: See ``schedule``.
         weight_decay: Decoupled, as in AdamW.
-        scale: Factor on the head's logits, or on the cosines of ``objective="classes"``.
+        scale: Factor on the head's logits, or on the cosines of the other objectives.
         normalize: Put embeddings on the unit sphere before the head.
         augment: Applied to training batches, on the device.
         seed: Governs episodes, augmentation and dropout.
@@ -47,7 +48,8 @@ class TrainConfig:
         compile: Run the encoder through ``torch.compile``, which takes a while to start.
         objective: ``"episodes"`` classifies each episode's queries by its supports. ``"classes"``
             classifies all its items among all training classes, by their cosine to a learned
-            direction each, and uses the head only to validate.
+            direction each, and uses the head only to validate. ``"leave_one_out"`` takes as many
+            items of any classes, and classifies each by its cosine to the means of all others.
         optimizer: ``"adamw"``, or ``"muon"`` for the encoder's linear and convolution weights
             after the first, with AdamW for the rest.
         muon_factor: Muon's learning rate, as a multiple of ``learning_rate``.

@@ -18,7 +18,7 @@ class EpisodeLoss(Objective, name="episodes"):
     answers: Tensor
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__()
+        super().__init__(problem)
         head, config = problem.head, problem.config
         self.head = learned_parts(head)
         # In a tuple, a head that is a module is not registered a second time.

@@ -10,8 +10,11 @@ from torch.utils.data import DataLoader, Dataset
 from fewshot._core import Episodes, encode_labels, generator, move, processes
 from fewshot._inputs import CollateFn, Collator, preprocess_of
 from fewshot.datasets import preloaded
+from fewshot.evaluation import embed
 from fewshot.training._config import TrainConfig
+from fewshot.training._epochs import Epochs
 from fewshot.training._interrupts import outlive_interrupts
+from fewshot.training._objective import OBJECTIVES
 
 Batch = list[Any]  # an episode's indices, then its inputs unless the data is preloaded
 
@@ -35,9 +38,11 @@ class Feed(Dataset[Batch]):
         encoder: nn.Module,
         collate_fn: CollateFn | None = None,
     ) -> None:
-        self.episodes = Episodes(labels, config.n_way, config.n_support, config.n_query)
+        source = Epochs if OBJECTIVES[config.objective].by_epoch else Episodes
+        self.episodes = source(labels, config.n_way, config.n_support, config.n_query)
         self.codes = torch.from_numpy(encode_labels(labels)[1])
         self.dataset, self._config, self.device = dataset, config, device
+        self._collate_fn = collate_fn
         self._rank, self._world_size = processes()
         self._collate = Collator(dataset, preprocess_of(encoder), collate_fn)
         self._take = preloaded(dataset, device) if config.preload and not collate_fn else None
@@ -76,6 +81,10 @@ class Feed(Dataset[Batch]):
     def inputs(self, batch: Batch) -> Any:
         """Turn an item of :meth:`stream` into the encoder's input."""
         return batch[1] if self._take is None else self._take(batch[0])
+
+    def embeddings(self, encoder: nn.Module) -> torch.Tensor:
+        """Return every item's embedding."""
+        return embed(encoder, self.dataset, batch_size=32, collate_fn=self._collate_fn)
 
     def sample(self) -> Any:
         """Return the encoder's input for two items, on the device."""

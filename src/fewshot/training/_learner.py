@@ -47,7 +47,9 @@ def make_objective(encoder: nn.Module, head: Head, feed: Feed, config: TrainConf
     shapes = cache(partial(_map_shapes, encoder, feed, config))
     if config.crop_sizes:
         shapes()  # fail now, not when a size is reached
-    objective = OBJECTIVES[config.objective](Problem(config, head, feed.codes, shapes))
+    objective = OBJECTIVES[config.objective](
+        Problem(config, head, feed.codes, shapes, partial(feed.embeddings, encoder))
+    )
     if not learned <= set(objective.parameters()):
         raise ValueError("a head with parameters is only trained with objective='episodes'")
     return objective

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewshot._inputs import Preparation, Preprocess, kind_of, underlying
+from fewshot._inputs import underlying
+from fewshot._reading import Preparation, Preprocess, kind_of
 from fewshot.encoders import body_of, contract_of, declare
 from fewshot.training._config import TrainConfig
 

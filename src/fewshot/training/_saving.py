@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from torch import nn
 from typing_extensions import Self
 
-from fewshot._core import Episodes, PathLike
+from fewshot._arguments import PathLike
+from fewshot._core import Episodes
 from fewshot._inputs import underlying
 from fewshot._storage import RunFolder, locked_folder, read_trained_encoder
 from fewshot.datasets import labels_of

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewshot._core import Device, PathLike, device_of, in_mode, processes, resolve, unwrap
+from fewshot._arguments import PathLike
+from fewshot._core import Device, device_of, in_mode, processes, resolve, unwrap
 from fewshot._inputs import CollateFn
 from fewshot.datasets import Labelling
 from fewshot.encoders import Standardized, body_of, restorer

@@ -1,15 +1,18 @@
 """Pictures as an encoder's input."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
-from fewshot._core import PathLike, check_integers
-from fewshot._inputs._images import SUFFIXES, as_seen, read_image
-from fewshot._inputs._kinds import Kind, register
+from fewshot._arguments import PathLike, check_integers
+from fewshot._reading._images import SUFFIXES, as_seen, read_image
+from fewshot._reading._kinds import Kind, register
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class Preprocess:
         invert: Make dark ink 1 and white paper 0.
         mean: Subtracted from pixels in [0, 1]; one value, or one per channel.
         std: What they are then divided by.
+        white: The value that is white in files of more than 8 bits which do not say so
+            themselves, such as 4095 for a 12-bit camera. :func:`fewshot.fit` finds it.
 
     Example:
         >>> from PIL import Image
@@ -42,10 +47,13 @@ class Preprocess:
     invert: bool = False
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    white: float | None = None
 
     def __post_init__(self) -> None:
         check_integers(1, size=self.size)
         check_integers(self.size, resize=self.resize or self.size)
+        if self.white is not None and not 0 < self.white < float("inf"):
+            raise ValueError(f"white must be positive or None, got {self.white}")
         if self.channels not in (1, 3):
             raise ValueError(f"channels must be 1 or 3, got {self.channels}")
         if self.interpolation.upper() not in Image.Resampling.__members__:
@@ -56,6 +64,7 @@ class Preprocess:
             "channels": int,
             "keep_aspect": bool,
             "invert": bool,
+            "white": float,
         }.items():
             if getattr(self, name) is not None:  # NumPy's numbers would not be storable
                 object.__setattr__(self, name, plain(getattr(self, name)))
@@ -64,18 +73,31 @@ class Preprocess:
             if len(getattr(self, name)) not in (1, self.channels):
                 raise ValueError(f"{name} must have one value, or one per channel")
 
-    def __call__(self, image: Image.Image | PathLike) -> Tensor:
+    def __call__(self, image: Image.Image | PathLike) -> "Tensor":
         """Return the encoder's input for one image."""
-        picture = as_seen(image) if isinstance(image, Image.Image) else read_image(image)
-        mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
-        return (pixels(picture, self) / 255 - mean) / std
+        import torch
+
+        return torch.from_numpy(as_array(image, self)).to(torch.get_default_dtype())
 
 
 IMAGES = register(Kind("image", Preprocess, frozenset(SUFFIXES), in_memory=(Image.Image,)))
 
 
-def pixels(image: Image.Image, how: Preprocess) -> Tensor:
-    """Return an RGB picture as uint8 ``(C, size, size)``: every step but ``mean`` and ``std``."""
+def picture_of(image: Image.Image | PathLike, how: Preprocess) -> Image.Image:
+    """Return an image or its file as an RGB picture."""
+    if isinstance(image, Image.Image):
+        return as_seen(image, how.white)
+    return read_image(image, how.white, needed=how.resize or how.size)
+
+
+def as_array(image: Image.Image | PathLike, how: Preprocess) -> NDArray[Any]:
+    """Do all that ``how`` says, without torch."""
+    mean, std = (np.array(values, np.float32)[:, None, None] for values in (how.mean, how.std))
+    return (pixels(picture_of(image, how), how).astype(np.float32) / 255 - mean) / std
+
+
+def pixels(image: Image.Image, how: Preprocess) -> NDArray[np.uint8]:
+    """Return an RGB picture as ``(C, size, size)``: every step but ``mean`` and ``std``."""
     side = how.resize or how.size
     box = []
     for length in image.size:
@@ -89,5 +111,5 @@ def pixels(image: Image.Image, how: Preprocess) -> Tensor:
         Image.Resampling[how.interpolation.upper()],
         box=(left, top, right, bottom),
     )
-    result = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+    result = np.atleast_3d(np.array(image)).transpose(2, 0, 1)
     return 255 - result if how.invert else result

@@ -1,10 +1,11 @@
 """The kinds of input that the library can read and prepare by itself."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from torch.utils.data import ConcatDataset, Subset
+_NAMED_FILES = 20
 
 
 class Preparation(Protocol):
@@ -33,12 +34,22 @@ class Kind:
         preparation: The class of the ``preprocess`` that an encoder has for them.
         suffixes: Of their files, in lower case.
         in_memory: The types that stand for one that has been read.
+        column: That of a table which holds them: ``"path"``, where a string names a file, or
+            ``"text"``, where it is the item itself.
+        batch_size: How many to give an encoder at once, where the user does not say.
     """
 
     name: str
     preparation: type[Any]
     suffixes: frozenset[str]
     in_memory: tuple[type, ...] = ()
+    column: str = "path"
+    batch_size: int = 16
+
+    @property
+    def are_files(self) -> bool:
+        """Whether a string is the path of one."""
+        return self.column == "path"
 
     def is_file(self, name: str) -> bool:
         """Whether a file name is that of one of these."""
@@ -71,27 +82,14 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def preprocess_of(owner: object) -> Preparation | None:
-    """Return an encoder's or a data set's ``preprocess``, unless that name means something else."""
-    found = [getattr(part, "preprocess", None) for part in underlying(owner)]
-    distinct = {value if kind_of(value) else None for value in found}
-    return distinct.pop() if len(distinct) == 1 else None
-
-
-def underlying(dataset: object) -> list[Any]:
-    """Return the data sets inside any ``Subset`` and ``ConcatDataset``, or else the argument."""
-    if isinstance(dataset, Subset):
-        return underlying(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        return [inner for part in dataset.datasets for inner in underlying(part)]
-    return [dataset]
-
-
 def describe_preparation(preprocess: Any) -> dict[str, Any] | None:
     """Return a ``preprocess`` as plain values. Those of images carry no ``kind``."""
     if (kind := kind_of(preprocess)) is None:
         return None
-    return asdict(preprocess) | ({} if kind.name == "image" else {"kind": kind.name})
+    values = asdict(preprocess)
+    if kind.name != "image":
+        return values | {"kind": kind.name}
+    return {key: value for key, value in values.items() if (key, value) != ("white", None)}
 
 
 def rebuild_preparation(values: dict[str, Any]) -> Preparation:
@@ -100,3 +98,18 @@ def rebuild_preparation(values: dict[str, Any]) -> Preparation:
     if (name := arguments.pop("kind", "image")) not in KINDS:
         raise ValueError(f"this release cannot read inputs of the kind {name!r}; upgrade fewshot")
     return KINDS[name].preparation(**arguments)
+
+
+def unreadable_files(errors: Sequence[UnreadableFile]) -> UnreadableFile:
+    """Return one error that names these files."""
+    first, *others = errors
+    names = ", ".join(error.path for error in others[:_NAMED_FILES])
+    more = f" and {len(others) - _NAMED_FILES} more" if len(others) > _NAMED_FILES else ""
+    return UnreadableFile(
+        first.path, f"{first}. Also unreadable: {names}{more}" if others else str(first)
+    )
+
+
+def path_and_text(name: str | None, kind: Kind | None) -> tuple[str | None, str | None]:
+    """Return an item's name as the one of the two that it is."""
+    return (name, None) if kind is None or kind.are_files else (None, name)
