@@ -181,6 +181,7 @@ def train_step(n_way, n_support, n_query, channels, side, device="cuda", n_steps
     loops["train, compile=True"] = partial(ours, compile=True)
     expected, per_step = tutorial(1), {}
     for name, loop in loops.items():
+        torch.compiler.reset()  # or the second size would be compiled with dynamic shapes
         began = time.perf_counter()
         assert_close(loop(1), expected, rtol=0.1, atol=0.02)  # bfloat16
         loop(n_steps)

@@ -7,7 +7,9 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+from fewshot import Conv4Encoder, TrainConfig, train
 from fewshot.cli import main
+from fewshot.datasets import ImageFolder, Preprocess
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -15,6 +17,11 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:  # one thread each, for child processes too
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if os.name == "nt" and item.get_closest_marker("needs_links"):
+        pytest.skip("needs symbolic links and file modes")
 
 
 @pytest.fixture(autouse=True)
@@ -71,3 +78,12 @@ def photos(tmp_path):
         return tmp_path / name
 
     return make
+
+
+@pytest.fixture
+def run(photos, tmp_path):
+    """The folder of a tiny Conv-4 for 16 px, after one step."""
+    dataset = ImageFolder(photos("base", {"x": (0, 0, 0), "y": (99, 99, 99)}), Preprocess(size=16))
+    config = TrainConfig(n_way=2, n_support=1, n_query=1, n_episodes=1)
+    train(Conv4Encoder(3, 8, 8), dataset, config, out=tmp_path / "run")
+    return tmp_path / "run"

@@ -1,5 +1,6 @@
 """Independent references and small builders that several test files use."""
 
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -74,3 +75,31 @@ def python(*arguments, processes=1, **options):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def tiny_text_model(folder, pooling="mean", dense=False, prompt=None, include_prompt=True):
+    """Save a random two-layer sentence model that knows single letters, "card" and "loan"."""
+    import transformers
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    letters = [*string.ascii_lowercase, *(f"##{c}" for c in string.ascii_lowercase)]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "loan", *letters]
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=2, **sizes)
+    torch.manual_seed(0)
+    body = transformers.BertModel(config)
+    nn.init.normal_(body.embeddings.word_embeddings.weight)
+    body.save_pretrained(folder / "body")
+    vocabulary = {word: i for i, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder / "body")
+    steps = [
+        modules.Transformer(str(folder / "body"), max_seq_length=40),
+        modules.Pooling(16, pooling, include_prompt=include_prompt),
+        *([modules.Dense(16, 6), modules.Normalize()] if dense else []),
+    ]
+    prompts = {"prompts": {"query": prompt}, "default_prompt_name": "query"} if prompt else {}
+    SentenceTransformer(modules=steps, device="cpu", **prompts).save(
+        str(folder / "model"), create_model_card=False
+    )
+    return folder / "model"

@@ -119,7 +119,8 @@ def test_the_estimator_in_a_pipeline_and_a_search():
 def test_the_estimator_on_files_equals_fit(run, photos):
     files = ImageFolder(photos("examples", CLOSE, n=6), None)
     names = [files.classes[target] for target in files.targets]
-    expected = fewshot.fit(files.paths, names, encoder=run, device="cpu").predict_proba(files.paths)
+    declare(run := load_encoder(run), preprocess=Preprocess(size=16, keep_aspect=False))
+    expected = fewshot.fit(files.paths, names, encoder=run).predict_proba(files.paths)
     for X in (files.paths, np.array(files.paths), pd.DataFrame({"path": files.paths})):
         estimator = FewShotClassifier(run, head="kernel_ridge").fit(X, names)
         torch.testing.assert_close(torch.from_numpy(estimator.predict_proba(X)), expected)

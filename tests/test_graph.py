@@ -68,6 +68,9 @@ def test_every_item_is_used_exactly_once(quirk, reason, monkeypatch, recwarn):
         replayed([torch.tensor(i), torch.tensor(2 * i)])
     assert used == list(range(9))
     notes = [str(w.message) for w in recwarn if "without a CUDA graph" in str(w.message)]
+    generator = torch.cuda.default_generators[0]
+    restored = [mock.call(generator.clone_state())] * (quirk is refuses_capture)
+    assert generator.graphsafe_set_state.call_args_list == restored
     if reason:
         assert len(notes) == 1 and reason in notes[0]
     else:

@@ -168,3 +168,8 @@ def test_with_matched_settings_the_answers_are_those_of_easyfsl(ours, peer, n_su
     sizes = {"n_way": 5, "n_support": n_support, "n_query": 10, "n_episodes": 10}
     assert evaluate(F.normalize(rows.relu()), labels, **sizes, head=both).accuracy < 0.99
     assert torch.cat(agreement).float().mean() >= 0.995
+
+
+@pytest.mark.parametrize("name", ["laplacian_shot", "tim", "pt_map"])
+def test_a_head_that_departs_from_its_authors_code_says_so(name):
+    assert "the authors' code" in " ".join(getattr(heads, name).__doc__.lower().split())

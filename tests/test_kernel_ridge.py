@@ -183,14 +183,21 @@ def test_past_the_limit_the_default_falls_back_and_a_request_is_refused_at_once(
         def __iter__(self):
             return self.items
 
-    with pytest.raises(ValueError, match="fit with the head 'prototypes'"):
-        fewshot.fit(DataLoader(Once(), 5), encoder=nn.Identity())
+    expected = PrototypicalClassifier().fit(ROWS, LABELS).distances(ROWS)
+    with pytest.warns(UserWarning, match="the head is 'prototypes'"):
+        streamed = fewshot.fit(DataLoader(Once(), 5), encoder=nn.Identity())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        classifier = fewshot.fit(ROWS[:47], LABELS[:47])
+        grown, chosen = (
+            fewshot.fit(ROWS[:47], LABELS[:47], head=h) for h in (None, "kernel_ridge")
+        )
+    with pytest.warns(UserWarning, match="the head is 'prototypes'"):
+        grown.partial_fit(ROWS[47:], LABELS[47:])
+    for classifier in (streamed, grown):
+        torch.testing.assert_close(classifier.distances(ROWS), expected)
     with pytest.raises(ValueError, match="makes 48"):
-        classifier.partial_fit(ROWS[47:], LABELS[47:])
-    assert (classifier.head, classifier.counts.sum()) == ("kernel_ridge", 47)
+        chosen.partial_fit(ROWS[47:], LABELS[47:])
+    assert (chosen.head, chosen.counts.sum()) == ("kernel_ridge", 47)
 
 
 def test_the_command_defaults_to_it_and_add_keeps_a_models_head(cli, photos, tmp_path):

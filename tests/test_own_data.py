@@ -24,6 +24,7 @@ def listing(dataset):
     ]
 
 
+@pytest.mark.needs_links
 def test_litter_is_skipped_and_odd_names_are_kept(photos):
     folder = photos("photos", {unicodedata.normalize("NFD", k): v for k, v in COLORS.items()}, n=1)
     for name in (

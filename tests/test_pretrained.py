@@ -179,3 +179,52 @@ def test_a_masked_autoencoder_sees_the_whole_image(tmp_path):
     T.ViTMAEModel(T.ViTMAEConfig(**VISION, initializer_range=0.5)).save_pretrained(tmp_path)
     first, *others = PretrainedEncoder(tmp_path)(torch.rand(1, 3, 32, 32).repeat(9, 1, 1, 1))
     assert_close(others, [first] * 8)
+
+
+class Doubled(PretrainedEncoder):
+    def forward(self, images):
+        return 2 * super().forward(images)
+
+
+def test_a_subclass_loads_into_an_instance(tmp_path):
+    save_tiny("vit", tmp_path)
+    classifier, images = classifier_on(encoder := Doubled(tmp_path))
+    with torch.no_grad():
+        encoder.model.layernorm.bias += 1
+    classifier.save(tmp_path / "model.pt")
+    loaded = PrototypicalClassifier.load(tmp_path / "model.pt", Doubled(tmp_path))
+    assert_close(loaded.distances(images), classifier.distances(images))
+
+
+def test_a_model_with_no_class_token_gives_the_mean_of_its_tokens(tmp_path):
+    (model := T.IJepaModel(T.IJepaConfig(**VISION)).eval()).save_pretrained(tmp_path)
+    T.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    classifier, images = classifier_on(PretrainedEncoder(tmp_path))
+    classifier.save(tmp_path / "model.pt")
+    tokens = model(images).last_hidden_state
+    assert_close(PrototypicalClassifier.load(tmp_path / "model.pt").encoder(images), tokens.mean(1))
+    stored = torch.load(tmp_path / "model.pt")  # as release 0.1.0 wrote it, with the first token
+    del stored["encoder"]["arguments"]["fewshot_pools_by_mean"]
+    torch.save(stored, tmp_path / "old.pt")
+    assert_close(PrototypicalClassifier.load(tmp_path / "old.pt").encoder(images), tokens[:, 0])
+
+
+def test_a_gated_model_says_how_to_get_in(monkeypatch):
+    def refuse(name, **_):
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
+
+    monkeypatch.setattr(T.AutoConfig, "from_pretrained", refuse)
+    with pytest.raises(OSError, match=r"accept its licence.*hf auth login"):
+        load_encoder("someone/gated")
+
+
+def test_the_guides_zero_shot_gives_clips_own_answers(tmp_path):
+    clip, _ = save_tiny("clip", tmp_path)
+    guide = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/guides/*.md"))
+    code = guide.partition("## Zero-shot")[2].partition("```python\n")[2].partition("```")[0]
+    inputs = {"input_ids": torch.tensor([[1, 5, 49407], [1, 9, 49407]])}
+    inputs["pixel_values"] = torch.randn(20, 3, 32, 32)
+    names = {"clip": clip, "inputs": inputs}
+    exec(code.partition("# From here on")[2].partition("\n")[2], names)
+    expected = clip(**inputs).logits_per_image.argmax(1).tolist()
+    assert names["answers"] == [["a cat", "a fox"][column] for column in expected]

@@ -155,7 +155,7 @@ def test_a_repeat_is_noticed_by_content_and_not_embedded(head, photos, encoder, 
 def test_adding_to_a_model_that_knows_no_files_says_so(head, photos, encoder):
     examples = photos("examples", COLORS)
     images = list(ImageFolder(examples, encoder.preprocess))
-    classifier = fewshot.fit(images, [*"bbbbggggrrrr"], encoder=encoder, head=head)
+    classifier = fewshot.fit(images, sorted([*COLORS] * 4), encoder=encoder, head=head)
     with pytest.warns(UserWarning, match="repeats go unnoticed"):
         add(classifier, examples)
 

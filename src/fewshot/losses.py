@@ -94,5 +94,5 @@ def _group(targets: Tensor, n_support: int) -> tuple[int, Tensor, Tensor]:
         )
     is_query = np.arange(len(order)) >= (starts + n_support).repeat(counts)
     order = np.concatenate([order[~is_query], order[is_query]])
-    answers = np.arange(len(labels)).repeat(counts - n_support)
+    answers = np.arange(len(labels), dtype=np.int64).repeat(counts - n_support)
     return len(labels), torch.from_numpy(order), torch.from_numpy(answers)

@@ -34,10 +34,12 @@ from fewshot._core._processes import (
     any_rank as any_rank,
     copy_buffers_from_rank_0 as copy_buffers_from_rank_0,
     processes as processes,
+    rank_0_first as rank_0_first,
     summed as summed,
     synchronized as synchronized,
 )
 from fewshot._core._progress import progress_bar as progress_bar
+from fewshot._core._room import check_room as check_room
 from fewshot._core._scoring import (
     episode_accuracies as episode_accuracies,
     loss_and_accuracy as loss_and_accuracy,

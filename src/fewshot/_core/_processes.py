@@ -1,5 +1,9 @@
 """Keeping the processes of a run in step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -39,3 +43,15 @@ def copy_buffers_from_rank_0(*modules: nn.Module) -> None:
         for module in modules:
             for buffer in module.buffers():
                 dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def rank_0_first() -> Iterator[None]:
+    """Hold the other ranks back until rank 0 is through, for longer than NCCL's ten minutes."""
+    rank, world_size = processes()
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if world_size > 1 else None
+    if rank > 0:
+        dist.barrier(group)
+    yield
+    if rank == 0 and world_size > 1:
+        dist.barrier(group)

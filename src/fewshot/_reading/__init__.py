@@ -39,6 +39,7 @@ from fewshot._reading._pictures import (
     picture_of as picture_of,
     pixels as pixels,
 )
+from fewshot._reading._table import read_cells as read_cells
 from fewshot._reading._texts import (
     TEXTS as TEXTS,
     Tokenize as Tokenize,

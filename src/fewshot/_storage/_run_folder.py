@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fewshot._arguments import PathLike
+from fewshot._storage._disk import check_writable
 from fewshot._storage._formats import load, load_json, save, save_json
 
 Part = Literal["settings", "checkpoint", "history", "encoder", "results"]
@@ -26,6 +27,18 @@ class RunFolder:
     def occupied(self) -> bool:
         """Whether starting a run here could overwrite something."""
         return self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*"))
+
+    def check_start(self, resume: bool) -> None:
+        """Refuse a folder that holds something other than a run to resume."""
+        if self.occupied() and not (resume and self.has("settings")):
+            raise FileExistsError(
+                f"{self.path} already exists and is not empty; choose another folder (--out), "
+                "delete it, or continue its run with resume=True (--resume)"
+            )
+
+    def check_writable(self) -> None:
+        """Refuse a place where the run could not be written."""
+        check_writable(self.path / _NAMES["settings"])
 
     def has(self, part: Part) -> bool:
         """Whether this part has been written."""

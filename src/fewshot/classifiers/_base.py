@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fewshot._core import encode, full_precision, in_mode, only_column, unit, widen
-from fewshot._inputs import Batch, Loader
+from fewshot._inputs import Batch, Loader, preprocess_of
+from fewshot._reading import kind_of
 from fewshot.classifiers._class_heads import head_named
 from fewshot.classifiers._examples import Examples
 from fewshot.classifiers._label_words import telling_words
@@ -95,9 +96,9 @@ class ClassifierBase(ClassifierState):
                     memory.classes, memory.prototypes, lambda t: self._embed(t, len(t), None)[0]
                 )
             memory = memory.with_words(*words.values()) if words else memory
+            solve, kind = head_named(self.head).solve, kind_of(preprocess_of(self.encoder))
             with full_precision(memory.examples.device):
-                solve = head_named(self.head).solve
-                return words | solve(memory, list(self._widths)) if memory.classes else {}
+                return words | solve(memory, list(self._widths), kind) if memory.classes else {}
 
     def _embedded(
         self, loader: Loader, past_unreadable: bool = False

@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from fewshot._core import widen
+from fewshot._reading import Kind
 from fewshot.classifiers._memory import Memory
 from fewshot.heads import NearestMean
 
@@ -32,7 +33,7 @@ class FittedHead:
         CLASS_HEADS[name] = cls
 
     @staticmethod
-    def solve(memory: Memory, widths: list[int]) -> dict[str, Tensor]:
+    def solve(memory: Memory, widths: list[int], kind: Kind | None) -> dict[str, Tensor]:
         """Do the slow part of fitting. The classifier stores the result beside its memory."""
         return {}
 

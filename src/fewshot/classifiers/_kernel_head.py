@@ -7,10 +7,23 @@ import torch
 from torch import Tensor
 
 from fewshot._core import full_precision, in_float64, widen
+from fewshot._reading import TEXTS, Kind
 from fewshot.classifiers._class_heads import FittedHead
 from fewshot.classifiers._memory import Memory, ranks_in_class
-from fewshot.heads import ALPHA, KernelRidge, apart, blended, kernel, layer_gains, regularized
+from fewshot.heads import (
+    ALPHA,
+    SHARPNESS,
+    KernelRidge,
+    apart,
+    blended,
+    kernel,
+    layer_gains,
+    regularized,
+)
 
+# The evidence would give a text model's middle layer nothing, though it helps on new texts.
+_TEXT_SHARES = (1 / 3, 2 / 3)
+_TEXT_SHARPNESS = 1.0
 _WEIGHING_EXAMPLES = 600  # the layers are weighed on this many, as each step inverts a matrix
 
 
@@ -22,12 +35,15 @@ class KernelHead(FittedHead, name="kernel_ridge"):
     usual_scale = 3.0
 
     @staticmethod
-    def solve(memory: Memory, widths: list[int]) -> dict[str, Tensor]:
+    def solve(memory: Memory, widths: list[int], kind: Kind | None) -> dict[str, Tensor]:
         """Weigh the layers, and regress."""
         rows, labels = widen(memory.examples), _one_hot(memory)
-        chosen = _weighing_sample(memory)
-        some = labels[chosen]
-        gains = layer_gains(rows[chosen], some[:, some.any(0)], widths, ALPHA)
+        if kind is TEXTS and len(widths) <= len(_TEXT_SHARES):
+            shares = rows.new_tensor(_TEXT_SHARES)
+            gains = layer_gains(rows, labels, widths, ALPHA, _TEXT_SHARPNESS, shares)
+        else:
+            some = labels[chosen := _weighing_sample(memory)]
+            gains = layer_gains(rows[chosen], some[:, some.any(0)], widths, ALPHA, SHARPNESS)
         fitted = KernelRidge.fit(rows, labels, gains)
         return {"gains": gains, "coefficients": fitted.coefficients, "closeness": fitted.closeness}
 

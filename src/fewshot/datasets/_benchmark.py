@@ -77,6 +77,8 @@ class Redone(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, target = self.original[index]
+        if files := self.original._originals:  # which may have more detail than was kept
+            return self.preprocess(files[index]), target
         picture = Image.fromarray((image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy())
         picture = ImageOps.invert(picture) if self.original.preprocess.invert else picture
         return self.preprocess(picture), target

@@ -17,8 +17,8 @@ class CIFARFS(Photos):
     """CIFAR-100 (Krizhevsky, 2009) in Bertinetto et al.'s 64, 16 and 20 classes of 600 images.
 
     Args:
-        root: Holds ``<split>/<class>/`` folders, directly or under ``cifar-fs/``, or
-            torchvision's ``cifar-100-python`` as a folder or archive.
+        root: Holds ``<split>/<class>/`` folders, directly or under ``cifar-fs/``; the authors'
+            ``cifar100/data/<class>/``; or torchvision's ``cifar-100-python``, packed or not.
         split: ``"train"``, ``"val"`` or ``"test"``.
         size: Side of the images, in pixels.
         download: Fetch CIFAR-100 if neither is there.
@@ -26,7 +26,7 @@ class CIFARFS(Photos):
     """
 
     _name = "cifar-fs"
-    _subfolders = ("cifar-fs",)
+    _subfolders = ("cifar-fs", "cifar100", "cifar100/data", "data")
     _missing = "pass download=True (--download), or supply <split>/<class>/ folders"
 
     def __init__(

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from fewshot._arguments import require
 from fewshot._reading import Preprocess
 from fewshot.datasets._benchmark import benchmark
-from fewshot.datasets._image_set import Decoded, ImageSet, check_split
+from fewshot.datasets._image_set import Decoded, ImageSet, check_size, check_split
 
 _SEEN = range(0x41, 0x250), range(0x250, 0x2B0), range(0x370, 0x400), range(0x400, 0x530)
 _UNSEEN = range(0x531, 0x587), range(0x10D0, 0x10FB)
@@ -79,6 +79,7 @@ def _letters() -> dict[str, list[str]]:
 
 
 def _render(split: str, size: int) -> Decoded:
+    check_size(len(_letters()[split]) * _MIN_FACES, Preprocess(size=size, channels=1))
     pairs = [
         (_draw(letter, font, size), unicodedata.name(letter).lower())
         for letter in _letters()[split]

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fewshot import _storage
 from fewshot._arguments import check_integers
+from fewshot._core import check_room
 from fewshot._inputs import check_parts
 from fewshot._reading import Preprocess
 
@@ -30,6 +32,8 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         classes: The name of each class number.
         preprocess: What makes a new image look like these.
     """
+
+    _originals: Sequence[str] = ()  # each item's file, where a subclass knows them
 
     def __init__(
         self,
@@ -109,11 +113,20 @@ def check_split(split: str, splits: Iterable[str]) -> None:
         raise ValueError(f"split must be one of {', '.join(splits)}; got {split!r}")
 
 
+def check_size(n_images: int, how: Preprocess) -> None:
+    """Refuse images that would not fit in memory, with the copy that caching them makes."""
+    what = f"{n_images:,} images at size={how.size}"
+    check_room(2 * n_images * how.channels * how.size**2, what, "lower size or max_per_class")
+
+
 def cached(
     root: Path, name: str, sources: Sequence[str | Path], decode: Callable[[], Decoded]
 ) -> Decoded:
     """Return ``decode()``, from the cache if that is intact and ``sources`` are unchanged."""
     path = root / ".fewshot-cache" / f"{name}.pt"
+    if place := os.environ.get("FEWSHOT_CACHE"):
+        owner = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:8]
+        path = Path(place).expanduser() / f"{name}-{owner}.pt"
     digest = hashlib.sha256()
     for source in map(Path, sources):
         status = source.stat()
@@ -128,5 +141,9 @@ def cached(
             path, "cache", {"sources": digest.hexdigest(), "images": images, "names": names}
         )
     except OSError as error:
-        warnings.warn(f"{error.strerror}; the images will be decoded again next time", stacklevel=2)
+        warnings.warn(
+            f"{error.strerror}; the images will be decoded again next time, unless FEWSHOT_CACHE "
+            "names a folder to keep them in",
+            stacklevel=2,
+        )
     return images, names

@@ -18,7 +18,8 @@ class MiniImageNet(Photos):
 
     ImageNet's terms do not allow a download here, so bring a copy in any of these layouts:
     ``images/`` beside ``train.csv``, ``val.csv`` and ``test.csv``; ``<split>/<wnid>/``;
-    100 ``<wnid>/`` folders; or ``mini-imagenet-cache-<split>.pkl``.
+    100 ``<wnid>/`` folders, also under ``miniimagenet/data``; or
+    ``mini-imagenet-cache-<split>.pkl``.
 
     Args:
         root: The folder that holds the layout.
@@ -28,7 +29,14 @@ class MiniImageNet(Photos):
     """
 
     _name = "mini-imagenet"
-    _subfolders = ("mini-imagenet", "miniimagenet", "miniImageNet", "images")
+    _subfolders = (
+        "mini-imagenet",
+        "miniimagenet",
+        "miniImageNet",
+        "images",
+        "miniimagenet/data",
+        "data",
+    )
     _missing = (
         "miniImageNet cannot be downloaded: supply images/ with <split>.csv, <split>/<wnid>/ "
         "or <wnid>/ folders, or mini-imagenet-cache-<split>.pkl"

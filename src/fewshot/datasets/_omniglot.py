@@ -14,7 +14,14 @@ from fewshot._arguments import PathLike
 from fewshot._reading import IMAGES, Preprocess, find_files, is_litter, pixels, read_image
 from fewshot.datasets._benchmark import benchmark
 from fewshot.datasets._download import download_archive
-from fewshot.datasets._image_set import Decoded, ImageSet, cached, check_split, split_lists
+from fewshot.datasets._image_set import (
+    Decoded,
+    ImageSet,
+    cached,
+    check_size,
+    check_split,
+    split_lists,
+)
 
 _CHARACTERS = {"background": 964, "evaluation": 659}
 _DRAWINGS = 20
@@ -102,6 +109,7 @@ def _load(folder: Path, part: str, preprocess: Preprocess, download: bool) -> De
     files = find_files(unpacked, IMAGES) if unpacked.is_dir() else []
 
     def stacked(pictures: Iterable[Image.Image]) -> torch.Tensor:
+        check_size(20 * _CHARACTERS[part], preprocess)
         return torch.stack([torch.from_numpy(pixels(each, preprocess)) for each in pictures])
 
     def from_folder() -> Decoded:

@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 
 from fewshot._arguments import PathLike
-from fewshot._reading import IMAGES, Preprocess, find_files, pixels, read_image
+from fewshot._reading import IMAGES, Preprocess, find_files, pixels, read_cells, read_image
 from fewshot.datasets._image_set import (
     Decoded,
     ImageSet,
     cached,
+    check_size,
     check_split,
     first_per_class,
     split_lists,
@@ -50,18 +51,24 @@ class Photos(ImageSet):
             raise FileNotFoundError(f"the {split} split is not in {root}; {self._missing}")
         sources, list_items = layout
 
-        def decode() -> Decoded:
-            items = [item for item in list_items() if item[0] in classes]
-            items.sort(key=lambda item: item[0])
+        def chosen() -> Items:
+            items = sorted((i for i in list_items() if i[0] in classes), key=lambda item: item[0])
             counts = Counter(name for name, _ in items)
-            for name in classes:
-                if counts[name] != _PER_CLASS:
-                    raise ValueError(
-                        f"class {name} of {self._name}'s {split} split should have {_PER_CLASS} "
-                        f"images, but has {counts[name]} in {folder}; get a whole copy, or read "
-                        "your own selection with datasets.ImageFolder"
+            if wrong := [name for name in classes if counts[name] != _PER_CLASS]:
+                fix = "get a whole copy"
+                if counts[wrong[0]] > _PER_CLASS:
+                    fix = (
+                        f"the benchmark is a selection, so put the {split}.csv that names it there"
                     )
-            items = [items[i] for i in first_per_class([name for name, _ in items], max_per_class)]
+                raise ValueError(
+                    f"class {wrong[0]} of {self._name}'s {split} split should have {_PER_CLASS} "
+                    f"images, but has {counts[wrong[0]]} in {folder}; {fix}, or read your own "
+                    "selection with datasets.ImageFolder"
+                )
+            return [items[i] for i in first_per_class([name for name, _ in items], max_per_class)]
+
+        def decode() -> Decoded:
+            check_size(len(items := chosen()), preprocess)
             images = torch.empty(len(items), 3, preprocess.size, preprocess.size, dtype=torch.uint8)
             for i, (_, item) in enumerate(items):
                 picture = (
@@ -73,6 +80,8 @@ class Photos(ImageSet):
         name = f"{self._name}-{split}-{preprocess.size}"
         name += "" if max_per_class is None else f"-first-{max_per_class}"
         super().__init__(cached(folder, name, sources, decode), preprocess)
+        if IMAGES.is_file(Path(sources[-1]).name):
+            self._originals = [path for _, path in chosen()]
 
     def _packed(self, folder: Path, spellings: list[str]) -> Layout | None:
         raise NotImplementedError
@@ -84,5 +93,21 @@ def _class_folders(folder: Path, spellings: list[str], classes: list[str]) -> La
         # CIFAR has a class called "train": one folder of that name is not a layout.
         if len(present) > 1:
             items = [(name, path) for name in present for path in find_files(parent / name, IMAGES)]
-            return [path for _, path in items], items.copy
+            if max(Counter(name for name, _ in items).values(), default=0) > _PER_CLASS:
+                items = _selected(items, [folder / f"{split}.csv" for split in spellings])
+            return [path for _, path in items] or [parent], items.copy
     return None
+
+
+def _selected(items: Items, tables: list[Path]) -> Items:
+    """Keep the files that the split's table names, if there is one."""
+    if (table := next(filter(Path.is_file, tables), None)) is None:
+        return items
+    cells = read_cells(table, lambda row: "label" in row).rows.values()
+    named = {Path(cell).stem for row in cells for cell in row}
+    if not (kept := [item for item in items if Path(item[1]).stem in named]):
+        raise ValueError(
+            f"the class folders hold more than {_PER_CLASS} images, and {table} names none of "
+            "them, as its files were renamed when they were chosen; get the copy that goes with it"
+        )
+    return kept

@@ -12,7 +12,7 @@ Skipping a module is only safe if it is the plain one and nobody watches it. Any
 simply called.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -36,22 +36,31 @@ def run_blocks(blocks: nn.Sequential, x: Tensor) -> Tensor:
         if not _is_plain(block):
             x = block(x)
             continue
-        conv, norm, _, _ = block.children()
+        conv, norm, _, _ = cast(list[Any], block.children())
         # In eager mode on a GPU, the fold's many small kernels cost more than they save.
-        if (x.is_cpu or compiling) and _can_fold(conv, norm, x):
+        # The fold needs float64, which Apple's GPUs lack.
+        if (x.is_cpu or (compiling and x.device.type != "mps")) and _can_fold(conv, norm, x):
             step = max(1, _SLICE_PIXELS // (x.shape[2] * x.shape[3]))
             slices = [x] if compiling else list(x.split(step))
             weight, bias = _fold(conv, norm, slices)
             pooled = [F.max_pool2d(F.conv2d(_last(s), weight, padding=1), 2) for s in slices]
             x = torch.cat(pooled).add_(bias[:, None, None]).relu_()
         else:
-            x = F.max_pool2d(norm(conv(_last(x))), 2).relu_()
+            x = F.max_pool2d(
+                norm(conv._conv_forward(_last(x), _weight_of(conv), conv.bias)), 2
+            ).relu_()
     return x
 
 
 def _last(x: Tensor) -> Tensor:
     # Unlike contiguous(), to() also sets the strides of a single channel.
     return x.to(memory_format=torch.channels_last)
+
+
+def _weight_of(conv: Any) -> Tensor:
+    """With one channel, the gradient would keep its channels-last strides, which DDP warns of."""
+    weight: Tensor = conv.weight
+    return weight.flatten(1).view_as(weight) if weight.shape[1] == 1 else weight
 
 
 def _watched(module: nn.Module) -> bool:
@@ -100,7 +109,9 @@ def _fold(conv: Any, norm: Any, slices: list[Tensor]) -> tuple[Tensor, Tensor]:
             norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
             norm.num_batches_tracked.add_(1)
     gain = norm.weight * torch.rsqrt(variance + norm.eps)
-    return _last(conv.weight * gain[:, None, None, None]), norm.bias + (conv.bias - mean) * gain
+    return _last(_weight_of(conv) * gain[:, None, None, None]), norm.bias + (
+        conv.bias - mean
+    ) * gain
 
 
 def _patch_statistics(slices: list[Tensor]) -> tuple[int, Tensor, Tensor]:

@@ -7,18 +7,20 @@ from torch import Tensor, nn
 from fewshot._core import encode, only_column, unit, unwrap, widen
 from fewshot.encoders._contract import contract_of
 from fewshot.encoders._pretrained import PretrainedEncoder
+from fewshot.encoders._text_encoder import TextEncoder
 
 
 def has_depths(encoder: nn.Module | None) -> bool:
     """Whether an encoder offers features from before its embedding, too."""
     inner = None if encoder is None else unwrap(encoder)
-    return isinstance(inner, PretrainedEncoder) and type(inner).forward is PretrainedEncoder.forward
+    kinds = PretrainedEncoder, TextEncoder
+    return any(isinstance(inner, cls) and type(inner).forward is cls.forward for cls in kinds)
 
 
 def layers_of(encoder: nn.Module | None, inputs: Any, n_items: int | None) -> list[Tensor]:
     """Embed a batch as one ``(B, width)`` tensor per layer that the encoder offers."""
     if encoder is not None and has_depths(encoder):
-        depths = cast(PretrainedEncoder, unwrap(encoder)).layers(only_column(inputs))
+        depths = cast(PretrainedEncoder | TextEncoder, unwrap(encoder)).layers(only_column(inputs))
         return [unit(widen(layer)) for layer in depths]
     rows = widen(encode(encoder, inputs, n_items))
     if not (widths := () if encoder is None else contract_of(encoder).widths):

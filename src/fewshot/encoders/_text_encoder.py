@@ -12,6 +12,7 @@ from fewshot._core import Weights, widen
 from fewshot._reading import Tokenize, Tokens, by_length, count_cut, padded, warn_of_cut
 from fewshot.encoders._built_in import BuiltIn
 from fewshot.encoders._contract import declare
+from fewshot.encoders._depths import drop_capturing_hooks
 from fewshot.encoders._pooling import POOLINGS, layer_from
 from fewshot.encoders._sentence_files import SentenceFiles
 from fewshot.encoders._transformers import (
@@ -92,8 +93,15 @@ class TextEncoder(BuiltIn, kind="text"):
 
     def forward(self, texts: Sequence[str] | Mapping[str, Tensor]) -> Tensor:
         """Embed texts, or a dict of their ``input_ids`` and ``attention_mask``, as ``(B, D)``."""
+        return self._features(texts, with_middle=False)[-1]
+
+    def layers(self, texts: Sequence[str] | Mapping[str, Tensor]) -> list[Tensor]:
+        """Return the mean token of the model's middle layer, and the embedding."""
+        return self._features(texts, with_middle=True)
+
+    def _features(self, texts: Any, with_middle: bool) -> list[Tensor]:
         if isinstance(texts, Mapping):
-            return self._run(texts["input_ids"], texts["attention_mask"])
+            return self._run(texts["input_ids"], texts["attention_mask"], with_middle)
         if isinstance(texts, str | Tensor) or len(texts) == 0:
             given = "one string" if isinstance(texts, str) else kind(texts)
             raise TypeError(f"this encoder reads texts, so pass a list of strings; got {given}")
@@ -103,16 +111,26 @@ class TextEncoder(BuiltIn, kind="text"):
         groups, device, rows = by_length(tokens), self.model.device, []
         for group in groups:
             batch = padded([tokens[i] for i in group], self.preprocess)
-            rows.append(self._run(*(torch.from_numpy(x).to(device) for x in batch.values())))
-        order = torch.tensor([i for group in groups for i in group], device=device)
-        return torch.cat(rows)[order.argsort()]
+            ids, mask = (torch.from_numpy(array).to(device) for array in batch.values())
+            rows.append(self._run(ids, mask, with_middle))
+        order = torch.tensor([i for group in groups for i in group], device=device).argsort()
+        return [torch.cat(layer)[order] for layer in zip(*rows, strict=True)]
 
-    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
-        states = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+    def _run(self, ids: Tensor, mask: Tensor, with_middle: bool) -> list[Tensor]:
+        output = self.model(input_ids=ids, attention_mask=mask, output_hidden_states=with_middle)
+        states = output.last_hidden_state
         counted = mask * (mask.cumsum(1) > self._arguments["n_skipped"])
         weights = counted[..., None].to(widen(states).dtype)
         pooled = [POOLINGS[mode](widen(states), weights) for mode in self._arguments["pooling"]]
-        return self.after(torch.cat(pooled, 1).to(states.dtype))
+        embedding = self.after(torch.cat(pooled, 1).to(states.dtype))
+        if not with_middle:
+            return [embedding]
+        middle = output.hidden_states[len(output.hidden_states) // 2]
+        return [POOLINGS["mean"](widen(middle), weights), embedding]
+
+    def __getstate__(self) -> dict[str, Any]:
+        drop_capturing_hooks(self.model)
+        return super().__getstate__()
 
     def _describe(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
         config, portable = describe_model(self.model, weights)

@@ -14,6 +14,7 @@ from fewshot._core import (
     Episodes,
     Indices,
     check_embeddings,
+    check_room,
     episode_accuracies,
     generator,
     in_float64,
@@ -24,6 +25,7 @@ from fewshot.heads import Head, learned_parts, prototypes
 # Numbers per call of the head: on a CPU what stays in the cache, elsewhere what fills a GPU.
 _CPU_CHUNK = 1 << 20
 _GPU_CHUNK = 1 << 25
+_LARGEST_KEPT_BLOCK = 31 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +96,7 @@ def evaluate(
     check_integers(0, seed=seed)
     if dirichlet is not None and not 0 < dirichlet < math.inf:
         raise ValueError(f"dirichlet must be a positive concentration or None, got {dirichlet}")
+    check_room(8 * n_episodes, f"the results of n_episodes={n_episodes:,}", "ask for fewer")
     episodes = Episodes(labels, n_way, n_support, n_query)
     if episodes.n_items != len(embeddings):
         raise ValueError(
@@ -115,6 +118,9 @@ def evaluate(
     numbers = n_way * (n_support + n_query) * (embeddings.shape[1] + n_way)
     chunk = max(1, (_CPU_CHUNK if embeddings.is_cpu else _GPU_CHUNK) // numbers)
     per_episode = in_float64(torch.empty(n_episodes, device=device))
+    # glibc only keeps freed memory up to twice the largest block that it has seen go. Without
+    # this one, which is never touched, each chunk's temporaries would be faulted in anew.
+    np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
     done = 0
     with in_mode(learned_parts(head), training=False):
         for block in _blocks(episodes, n_query, n_episodes, seed, dirichlet):
@@ -145,7 +151,7 @@ def _blocks(
         rng = generator(seed, 0, number)
         items = episodes.block(rng)
         if dirichlet is None:
-            places = np.tile(np.arange(total), (size, 1))
+            places = np.tile(np.arange(total, dtype=np.int64), (size, 1))
         else:
             edges = np.rint(rng.dirichlet([dirichlet] * n_way, size).cumsum(1) * total)
             taken = np.arange(total) < np.diff(edges, prepend=0)[..., None]

@@ -8,6 +8,7 @@ from fewshot.heads._evidence import layer_gains as layer_gains, regularized as r
 from fewshot.heads._head import HEADS as HEADS, Head, is_transductive as is_transductive
 from fewshot.heads._kernel_ridge import (
     ALPHA as ALPHA,
+    SHARPNESS as SHARPNESS,
     KernelRidge as KernelRidge,
     apart as apart,
     blended as blended,

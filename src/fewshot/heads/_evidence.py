@@ -8,15 +8,24 @@ from torch import Tensor
 from fewshot._core import in_float64, squared_distances
 from fewshot.heads._head import class_means, real_rows
 
-_SHARPNESS = 0.3  # minus the logarithm of the kernel, at the mean distance between examples
 _PRIOR_POWER = 1.2  # layers that spread the examples further, the late ones, start with more
 _PRIOR_PRECISION = 0.3
 _N_STEPS = 25
 _STEP_SIZE = 0.2
 
 
-def layer_gains(support: Tensor, weights: Tensor, widths: Sequence[int], alpha: float) -> Tensor:
-    """Return ``(*, 1, D)`` factors, ``sqrt(0.3 w_g / s_g)`` on each feature of layer ``g``."""
+def layer_gains(
+    support: Tensor,
+    weights: Tensor,
+    widths: Sequence[int],
+    alpha: float,
+    sharpness: float,
+    shares: Tensor | None = None,
+) -> Tensor:
+    """Return ``(*, 1, D)`` factors, ``sqrt(sharpness w_g / s_g)`` on each feature of layer ``g``.
+
+    The ``shares`` ``w`` are learned, unless they are given.
+    """
     if sum(widths) != support.shape[-1]:
         raise ValueError(f"widths must sum to D = {support.shape[-1]}, got {list(widths)}")
     real = real_rows(weights)
@@ -24,9 +33,10 @@ def layer_gains(support: Tensor, weights: Tensor, widths: Sequence[int], alpha: 
     # The mean squared distance between two rows is twice their variance.
     n_others = (real.sum((-2, -1)) - 1).clamp_min(1)
     spreads = torch.stack([2 * (x * x).sum((-2, -1)) / n_others for x in layers], -1)
-    spreads = spreads.masked_fill(spreads == 0, 1.0) / _SHARPNESS
-    shares = torch.ones_like(spreads)
-    if len(widths) > 1:
+    spreads = spreads.masked_fill(spreads == 0, 1.0) / sharpness
+    if len(widths) == 1:
+        shares = torch.ones_like(spreads)
+    elif shares is None:
         with torch.no_grad():
             apart = torch.stack([squared_distances(x, x) for x in layers], -3)
             start = _PRIOR_POWER * spreads.log()

@@ -12,6 +12,7 @@ from fewshot.heads._head import class_means, class_shares, head, real_rows
 
 ALPHA = 0.02
 BLEND = 2.0
+SHARPNESS = 0.3
 
 
 @head(transductive=False)
@@ -22,12 +23,13 @@ def kernel_ridge(
     *,
     alpha: float = ALPHA,
     blend: float = BLEND,
+    sharpness: float = SHARPNESS,
     widths: Sequence[int] | None = None,
     scale: float | Tensor = 1.0,
 ) -> Tensor:
     r"""Kernel ridge regression, with a Gaussian kernel whose width is set by the support.
 
-    The kernel is :math:`k(x, x') = \exp(-0.3 \sum_g w_g d_g / s_g)`. Here :math:`d_g` is the
+    The kernel is :math:`k(x, x') = \exp(-\gamma \sum_g w_g d_g / s_g)`. Here :math:`d_g` is the
     squared distance within layer :math:`g` of the embedding, :math:`s_g` its mean over pairs of
     supports, and the weights :math:`w` sum to 1. They are learned from the support, by the
     marginal likelihood of a Gaussian process.
@@ -43,6 +45,7 @@ def kernel_ridge(
         query: ``(*, Q, D)``.
         alpha: The ridge; positive.
         blend: :math:`\beta`.
+        sharpness: :math:`\gamma`. The classifier uses 1 for texts.
         widths: Of the layers that lie side by side in ``D``. By default it is one layer.
         scale: :math:`s`.
 
@@ -52,9 +55,12 @@ def kernel_ridge(
         >>> kernel_ridge(support, weights, torch.tensor([[1.7], [0.2]])).argmax(-1)
         tensor([0, 1])
     """
-    if not (alpha > 0 and blend >= 0):
-        raise ValueError(f"alpha must be positive and blend at least 0, got {alpha} and {blend}")
-    gains = layer_gains(support, weights, widths or [support.shape[-1]], alpha)
+    if not (alpha > 0 and sharpness > 0 and blend >= 0):
+        raise ValueError(
+            "alpha and sharpness must be positive and blend at least 0, "
+            f"got {alpha}, {sharpness} and {blend}"
+        )
+    gains = layer_gains(support, weights, widths or [support.shape[-1]], alpha, sharpness)
     return -scale * KernelRidge.fit(support, weights, gains, alpha).distances(query, blend)
 
 

@@ -24,7 +24,8 @@ def laplacian_shot(
 
     From the squared distances :math:`a` to prototypes rectified as in :func:`bd_cspn` with
     scale 1, it repeats :math:`Y \leftarrow \mathrm{softmax}(-a + \lambda W Y)`, where :math:`W`
-    marks each query's nearest queries.
+    marks each query's nearest queries. The default of 3 neighbours differs from the authors'
+    code, whose 3 counts the query itself: that is ``n_neighbors=2``.
 
     Args:
         support: ``(*, S, D)``.

@@ -25,7 +25,8 @@ def pt_map(
 
     Features are raised to a power, with negative ones keeping their sign. Each step shares the
     queries equally among the classes by optimal transport (50 Sinkhorn iterations), then moves
-    each centre towards the mean of its support and its share.
+    each centre towards the mean of its support and its share. Support and queries are centred
+    together, where the authors' code centres each on its own mean.
 
     Args:
         support: ``(*, S, D)``.

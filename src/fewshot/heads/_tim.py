@@ -24,7 +24,8 @@ def tim(
 
     A cosine classifier starts at the prototypes of the normalised support, and Adam minimises
     :math:`\lambda\,\mathrm{CE} - H(Y) + \alpha H(Y \mid X)`: cross-entropy on the support, less
-    the mutual information on the queries. :math:`H(Y)` favours balanced classes.
+    the mutual information on the queries. :math:`H(Y)` favours balanced classes. The authors' code
+    differs: its logits come from squared distances to the weights, not from cosines.
 
     Args:
         support: ``(*, S, D)``.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fewshot import plots
 from fewshot._arguments import PathLike
-from fewshot._core import Device, Episodes, processes, unit
+from fewshot._core import Device, Episodes, processes, rank_0_first, unit
 from fewshot._storage import RunFolder
 from fewshot.datasets import BENCHMARKS
 from fewshot.encoders import Standardized
@@ -58,12 +58,12 @@ def run(
         progress: Show progress bars on stderr.
     """
     started = time.perf_counter()
-    rank, world_size = processes()
-    if rank > 0:  # let rank 0 download and decode first
-        torch.distributed.barrier()
-    recipe, encoder, (training, validation, test) = set_up(recipe, data, download)
-    if rank == 0 and world_size > 1:
-        torch.distributed.barrier()
+    rank, _ = processes()
+    if rank == 0:
+        RunFolder(out).check_start(resume)
+        RunFolder(out).check_writable()
+    with rank_0_first():  # to download and decode
+        recipe, encoder, (training, validation, test) = set_up(recipe, data, download)
     untrained, head = copy.deepcopy(encoder), HEADS[recipe.head]
 
     reads_files = recipe.dataset == FOLDER or BENCHMARKS[recipe.dataset].takes("root")

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from fewshot._arguments import PathLike
-from fewshot._core import Episodes
+from fewshot._core import Episodes, check_room
 from fewshot._inputs import check_readable, preprocess_of
+from fewshot._reading import IMAGES, kind_of, white_of
 from fewshot.datasets import BENCHMARKS, ImageFolder, Preprocess
 from fewshot.encoders import Standardized, body_of, from_scratch, load_encoder
 from fewshot.recipes._recipe import FOLDER, Recipe
@@ -24,9 +25,17 @@ def set_up(
         _check_scratch_encoder(recipe)
     else:
         encoder = load_encoder(recipe.encoder)
+        if kind_of(preprocess_of(encoder)) not in (None, IMAGES):
+            raise ValueError(
+                f"{recipe.encoder} reads texts, and recipes train on images; use fewshot fit --tune"
+            )
     training, validation, test = splits = _open(recipe, encoder, data, download)
     if recipe.dataset == FOLDER:
         recipe = _fitted_to(recipe, training, validation, test)
+    _check_episode_size(recipe, training.preprocess)
+    if recipe.dataset == FOLDER:
+        parts = [part for part in splits if part is not None]
+        check_readable([path for part in parts for path in part.paths], training.preprocess)
     if encoder is None:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(recipe.config.seed)
@@ -53,6 +62,14 @@ def _check_scratch_encoder(recipe: Recipe) -> None:
         raise ValueError(f"encoder_options do not suit {recipe.encoder}: {error}") from None
 
 
+def _check_episode_size(recipe: Recipe, preprocess: Preprocess) -> None:
+    config = recipe.config
+    n_images = config.n_way * (config.n_support + config.n_query)
+    side = max([preprocess.size, *config.crop_sizes])
+    what = f"an episode's {n_images:,} images of {side} px"
+    check_room(4 * n_images * preprocess.channels * side**2, what, "lower size, n_way or n_query")
+
+
 def _check_tests(recipe: Recipe, test: Any) -> None:
     for number, task in enumerate(recipe.tests):
         try:
@@ -72,8 +89,9 @@ def _open(
             )
         preprocess = preprocess_of(encoder) or Preprocess(size=recipe.size or 84)
         folder = ImageFolder(data, preprocess, max_per_class=recipe.max_per_class)
+        if isinstance(preprocess, Preprocess) and preprocess.white is None:
+            folder.preprocess = replace(preprocess, white=white_of(folder.paths))
         training, validation, test = folder.split(seed=recipe.config.seed)
-        check_readable(folder.paths, preprocess)
         return training, validation if recipe.val_split else None, test
     benchmark = BENCHMARKS[recipe.dataset]
     if data is not None and not benchmark.takes("root"):

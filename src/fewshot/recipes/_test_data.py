@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fewshot._arguments import PathLike
-from fewshot._reading import Preparation, subfolders
+from fewshot._reading import IMAGES, Preparation, kind_of, subfolders
 from fewshot._storage import RunFolder
 from fewshot.datasets import BENCHMARKS, ImageFolder, check_split
 from fewshot.recipes._recipe import FOLDER, check_choice
@@ -44,6 +44,11 @@ def open_test_data(
     download: bool,
 ) -> tuple[str, Any]:
     """Return a name for the data, and the data set with its images as the encoder takes them."""
+    if kind_of(preprocess) not in (None, IMAGES):
+        raise ValueError(
+            f"{source} reads texts, and encoders are measured on images; fit a model with it and "
+            "evaluate that, or use embed and evaluate in Python"
+        )
     own = TrainedOn.of(source)
 
     def benchmark(name: str) -> tuple[str, Any]:

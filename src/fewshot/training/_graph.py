@@ -68,6 +68,8 @@ class Replayed:
 
     def _capture(self, item: Any) -> None:
         graph, static = torch.cuda.CUDAGraph(), tree_map_only(Tensor, Tensor.clone, item)
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        untouched = generator.clone_state()
         try:
             # The outer context puts the stream back even if ending the capture fails, and
             # "thread_local" lets a DataLoader go on pinning memory meanwhile.
@@ -77,6 +79,7 @@ class Replayed:
             ):
                 self._step(static)
         except RuntimeError as error:
+            generator.graphsafe_set_state(untouched)  # up to torch 2.9, it stays in capture mode
             self._give_up(str(error).partition("\n")[0])
         else:
             self._captured = graph, tree_leaves(static)

@@ -43,13 +43,9 @@ class Saver:
 
     def checkpoint(self, resume: bool) -> Checkpoint:
         """Return the state to go on from. Refuse to overwrite or change a run."""
+        self._run.check_start(resume)
         if not self._run.occupied():
             return Checkpoint()
-        if not resume or not self._run.has("settings"):
-            raise FileExistsError(
-                f"{self.path} already exists and is not empty; choose another folder (--out), "
-                "delete it, or continue its run with resume=True (--resume)"
-            )
         self._stored = self._run.read("settings")
         if changes := conflicts(self._stored, self._settings):
             raise ValueError(

@@ -36,8 +36,9 @@ class Step:
         self._captured = cuda and config.cuda_graph and processes()[1] == 1
         muon = [Muon(learner.encoder, config.weight_decay)] if config.optimizer == "muon" else []
         taken = {p for each in muon for group in each.param_groups for p in group["params"]}
-        # A captured step can only see a new learning rate through a tensor.
-        self._rates = [torch.tensor(config.learning_rate, device=device) for _ in range(2)]
+        # A captured step can only see a new learning rate through a tensor. Fused AdamW reads it
+        # as float32, whatever the default type.
+        self._rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in range(2)]
         adamw = torch.optim.AdamW(
             [{"params": [p for p in learner.parameters() if p.requires_grad and p not in taken]}],
             lr=self._rates[0] if cuda else config.learning_rate,

@@ -166,12 +166,14 @@ def _restore(module: nn.Module, weights: dict[str, Any], device: torch.device | 
 @contextmanager
 def _own_random_numbers(device: torch.device, seed: int) -> Iterator[None]:
     """Leave the caller's generators as they are. The loop seeds the CPU's at every step."""
-    if device.type != "cuda":
-        with torch.random.fork_rng([]):
-            yield
-        return
-    with torch.random.fork_rng([device]), torch.cuda.device(device):
-        torch.cuda.manual_seed(seed)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
         yield
 
 

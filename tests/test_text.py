@@ -1,0 +1,251 @@
+"""Texts, on a tiny random model and on sentence models from the Hub."""
+
+import csv
+import io
+import json
+import pickle
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import need_onnx_export, tiny_text_model
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import fewshot
+from fewshot import EpisodicSampler, PrototypicalClassifier, embed, prototypical_loss, runtime
+from fewshot.cli import main
+from fewshot.encoders import TextEncoder, load_encoder
+from fewshot.fitting import remove
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*can only place a threshold")
+ODD = [
+    'a "card", lost;\nreally',
+    "NA",
+    "null",
+    "猫がいる 😀",
+    "=1+1",
+    "  Mixed CASE ",
+    "word " * 700,
+]
+ROWS = [(f"{word} {word} {end}", word) for word in ("card", "loan") for end in "abcd"]
+TEXTS, LABELS = map(list, zip(*ROWS, strict=True))
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return tiny_text_model(tmp_path_factory.mktemp("tiny"))
+
+
+def write_csv(path, rows, header=("text", "label"), **options):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **options).writerows([header, *rows])
+    return path
+
+
+def check_against_sentence_transformers(source):
+    expected = SentenceTransformer(str(source), device="cpu").encode(ODD, convert_to_tensor=True)
+    encoder = load_encoder(source)
+    with pytest.warns(UserWarning, match=f"1 of {len(ODD)} texts were cut") as caught:
+        assert_close(embed(encoder, ODD, batch_size=2), expected, atol=2e-5, rtol=1e-4)
+    assert len(caught) == 1
+    with pytest.warns(UserWarning, match="1 of 1 texts were cut"):
+        encoder(ODD[-1:])
+    return encoder
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "intfloat/e5-small-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
+def test_hub_models_embed_as_in_sentence_transformers(name, hub):
+    check_against_sentence_transformers(name)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pooling": "cls", "dense": True},
+        {"pooling": "max", "prompt": "a b: "},
+        {"pooling": "mean_sqrt_len_tokens", "prompt": "a b: ", "include_prompt": False},
+        {"pooling": "weightedmean"},
+        {"pooling": "lasttoken", "dense": True},
+    ],
+)
+def test_a_models_own_steps_are_followed_and_stored(options, tmp_path):
+    encoder = check_against_sentence_transformers(tiny_text_model(tmp_path, **options))
+    fewshot.fit(TEXTS, LABELS, encoder=encoder).save(tmp_path / "m.pt")
+    for copy in (
+        PrototypicalClassifier.load(tmp_path / "m.pt").encoder,
+        pickle.loads(pickle.dumps(encoder)),
+    ):
+        assert_close(copy(ODD[:4]), encoder(ODD[:4]))
+
+
+def test_it_learns_in_a_users_own_loop(tiny):
+    encoder, pairs = TextEncoder(tiny), [(text, i % 2) for i, text in enumerate(TEXTS)]
+    optimizer, losses = torch.optim.Adam(encoder.parameters(), 0.01), []
+    sampler = EpisodicSampler([label for _, label in pairs], 2, 2, 2, n_episodes=40, seed=0)
+    for texts, targets in DataLoader(pairs, batch_sampler=sampler):
+        losses.append(prototypical_loss(encoder(texts), targets, 2, scale=5).loss)
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert sum(losses[-5:]) < 0.3 * sum(losses[:5])
+
+
+def test_every_container_and_copy_of_a_table_gives_one_model(tiny, tmp_path):
+    rows = [*ROWS, *((text.strip(), "odd") for text in ODD[:-1]), ("x" * 200_000, "odd")]
+    texts, labels = map(list, zip(*rows, strict=True))
+    records = [{"id": "a", "text": text, "label": label} for text, label in rows]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, records)))
+    flipped = write_csv(
+        tmp_path / "b.csv", [r[::-1] for r in rows], ["Intent", "MESSAGE"], delimiter=";"
+    )
+    flipped.write_bytes("\ufeffFrom support;\r\n;\r\n".encode() + flipped.read_bytes())
+    expected = fewshot.fit(texts, labels, encoder=tiny)
+    assert expected.counts.tolist() == [4, 4, 7]
+    for examples in (
+        write_csv(tmp_path / "a.csv", rows),
+        write_csv(tmp_path / "a.tsv", rows, delimiter="\t", quoting=csv.QUOTE_ALL),
+        flipped,
+        tmp_path / "a.jsonl",
+        rows,
+        records,
+        pd.DataFrame(records),
+        datasets.Dataset.from_list(records),
+    ):
+        model = fewshot.fit(examples, encoder=tiny)
+        assert_close(model.distances(texts), expected.distances(pd.Series(texts)))
+        assert next(model.answers(["NA"])).nearest_example == "NA"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [(("", "card"), "line 10 has no text"), (("hi", " "), "line 10 has no label")],
+)
+def test_a_gap_is_named_with_its_line(row, message, cli, tiny):
+    assert message in cli("fit", write_csv("a.csv", [*ROWS, row]), "--out", "m.pt", fails=True)
+    with pytest.raises(ValueError, match="text 8 is empty"):
+        fewshot.fit([*TEXTS, " "], [*LABELS, "card"], encoder=tiny)
+
+
+def test_a_text_under_two_labels_is_named_with_both_lines(tiny, tmp_path):
+    path = write_csv(tmp_path / "a.csv", [*ROWS, (TEXTS[1], "loan")])
+    with pytest.warns(UserWarning, match=r"line 10 \('loan'\) is .*line 3 \('card'\)"):
+        assert fewshot.fit(path, encoder=tiny).counts.tolist() == [4, 4]
+
+
+def test_the_working_loop_on_the_command_line(cli, tiny, monkeypatch):
+    out = cli(
+        "fit",
+        write_csv("a.csv", [*ROWS, ("loan loan e", "card")]),
+        "--encoder",
+        tiny,
+        "--out",
+        "m.pt",
+    )
+    assert "loan loan e" in out.partition("Check these")[2]
+    cli("fit", write_csv("b.csv", [("loan loan e", "loan")]), "--add", "--relabel", "--out", "m.pt")
+    assert PrototypicalClassifier.load("m.pt").counts.tolist() == [4, 5]
+
+    Path("new.txt").write_text("card card f\n\nloan loan f\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("new.txt").read_bytes())))
+    for source in ("new.txt", "-"):
+        answers = json.loads(cli("predict", "m.pt", source, "--json"))
+        assert [(a["text"], a["label"]) for a in answers] == [
+            ("card card f", "card"),
+            ("loan loan f", "loan"),
+        ]
+
+    header = ["id", "text", "label", "note"]
+    write_csv("new.csv", [(-7, "=card,\ncard", "?", "@a;=b"), (8, "loan loan g", "", "")], header)
+    Path("answers.csv").write_text(cli("predict", "m.pt", "new.csv", "--csv"))
+    table = pd.read_csv("answers.csv", keep_default_na=False)
+    assert table[["text", "label", "id", "given_label", "note"]].values.tolist() == [
+        ["'=card,\ncard", "card", -7, "?", "'@a;'=b"],
+        ["loan loan g", "loan", 8, "", ""],
+    ]
+    cli("fit", "answers.csv", "--add", "--out", "m.pt")
+    model = PrototypicalClassifier.load("m.pt")
+    assert remove(model, ["=card,\ncard"]).counts.tolist() == [4, 6]
+    report = json.loads(
+        cli("evaluate", "m.pt", "--data", write_csv("t.csv", [("card z", "loan")]), "--json")
+    )
+    assert (report["accuracy"], report["mistakes"][0]["text"]) == (0, "card z")
+
+
+def test_an_empty_text_costs_no_other_answer(cli, tiny, capsys):
+    fewshot.fit(TEXTS, LABELS, encoder=tiny).save("m.pt")
+    write_csv("new.csv", [("", 1), ("card", 2)], ["text", "id"])
+    assert main(["predict", "m.pt", "new.csv"]) == 1
+    out, err = capsys.readouterr()
+    assert out.startswith("card\tcard") and "line 2 lacks a text" in err
+
+
+def test_the_wrong_kind_of_input_gets_one_line(cli, tiny, run, photos):
+    folder = photos("photos", {"a": (0, 0, 0), "b": (200, 0, 0)})
+    Path("new.txt").write_text("hello")
+    Path("paths.csv").write_text("path,label\nphotos/a/0.png,a")
+    cli("fit", folder, "--encoder", run, "--out", "photos.pt")
+    cli("fit", write_csv("texts.csv", ROWS), "--encoder", tiny, "--out", "texts.pt")
+    for source in ("texts.csv", "new.txt", "-", "my card"):
+        assert "reads images" in cli("predict", "photos.pt", source, fails=True)
+    for source in (folder, folder / "a/0.png", "paths.csv"):
+        error = cli("predict", "texts.pt", source, fails=True)
+        assert "image" in error and "texts" in error
+    assert "reads images" in cli("fit", "texts.csv", "--add", "--out", "photos.pt", fails=True)
+    assert "holds images" in cli("fit", folder, "--add", "--out", "texts.pt", fails=True)
+    for image in ("photos/a/0.png", folder / "a/0.png", Image.new("L", (4, 4))):
+        with pytest.raises(TypeError, match="reads texts"):
+            PrototypicalClassifier.load("texts.pt").predict([image])
+    with pytest.raises(FileNotFoundError, match="not texts"):
+        PrototypicalClassifier.load("photos.pt").predict(["my card never came"])
+
+
+def test_a_labels_words_are_one_more_example_but_count_in_no_figure(tiny):
+    encoder = TextEncoder(tiny)
+    ours = fewshot.fit(TEXTS, LABELS, encoder=encoder, head="prototypes", keep=0.5)
+    by_hand = PrototypicalClassifier(encoder, normalize=True)
+    by_hand.fit([*TEXTS, "card", "loan"], [*LABELS, "card", "loan"])
+    assert_close(ours.distances(ODD[:4]), by_hand.distances(ODD[:4]))
+    assert ours.counts.tolist() == [4, 4]
+    stretched = by_hand.distances(TEXTS).amin(1) * 6 / 4  # each left out of a mean of five
+    assert ours.calibration.threshold == pytest.approx(np.median(stretched), rel=1e-3)
+    one_each = fewshot.fit(TEXTS[::4], LABELS[::4], encoder=encoder)
+    assert (one_each.calibration, set(one_each.leave_one_out().values())) == (None, {None})
+
+
+@pytest.mark.parametrize("names", [(0, 1), ("A1", "B2"), ("class_1", "class_2"), ("loan", "card")])
+def test_codes_and_misleading_labels_are_not_used_as_examples(names, tiny):
+    labels = [names[i // 4] for i in range(8)]
+    plain = PrototypicalClassifier(TextEncoder(tiny), normalize=True, head="kernel_ridge")
+    ours = fewshot.fit(TEXTS, labels, encoder=tiny)
+    assert_close(ours.distances(ODD[:4]), plain.fit(TEXTS, labels).distances(ODD[:4]))
+
+
+@pytest.mark.filterwarnings("ignore:.*texts were cut")
+def test_onnx_holds_the_tokenizer(cli, tiny):
+    need_onnx_export()
+    (model := fewshot.fit(TEXTS, LABELS, encoder=tiny, keep=0.5)).save("m.pt")
+    cli("export", "m.pt", "m.onnx")
+    served, texts = runtime.load("m.onnx"), [*ODD, "card card", ""]
+    np.testing.assert_allclose(served.predict_proba(texts), model.predict_proba(texts), atol=1e-3)
+    assert served.predict(texts, reject=True) == model.predict(texts, reject=True)
+    write_csv("new.csv", ROWS)
+    assert cli("predict", "m.onnx", "new.csv") == cli("predict", "m.pt", "new.csv")
+
+
+def test_banking77_from_five_examples(real_data, hub):
+    if not (folder := real_data / "intents/banking77").is_dir():
+        pytest.skip("FEWSHOT_DATA holds no intents/")
+    assert fewshot.fit(folder / "train_5.csv").score(folder / "test.csv", batch_size=512) >= 0.82

@@ -1,0 +1,83 @@
+"""Adapting the encoder to the examples, and figures that stay true after it."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import clusters, same_weights, tiny_text_model
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fewshot
+from fewshot import PrototypicalClassifier, TrainConfig, train
+from fewshot.encoders import load_encoder
+from fewshot.fitting import _tuning, add
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*can only place a threshold")
+ROWS, LABELS = clusters(10, 110, 100, spread=2.5)
+EXAMPLES, NEW = (ROWS[:100], LABELS[:100]), (ROWS[100:], LABELS[100:])
+
+
+def test_the_loss_is_each_items_cosine_to_the_means_of_the_others():
+    rows, labels = clusters(3, 3)
+    rows, labels = torch.cat([rows, rows[:1] + 1]), torch.cat([labels, torch.tensor([7])])
+    encoder = nn.Linear(16, 5)
+    unit, losses = F.normalize(encoder(rows)).detach(), []
+    for i in range(9):  # the last item has no peer, so it is only a rival
+        others = torch.arange(10) != i
+        means = torch.stack([unit[others & (labels == c)].mean(0) for c in (0, 1, 2, 7)])
+        losses.append(F.cross_entropy(12 * F.cosine_similarity(unit[i], means), labels[i]))
+    sizes = {"n_way": 5, "n_support": 1, "n_query": 1, "n_episodes": 1}
+    config = TrainConfig(objective="leave_one_out", scale=12, **sizes)
+    (record,) = train(encoder, TensorDataset(rows, labels), config)
+    assert record["loss"] == pytest.approx(float(sum(losses) / 9), rel=1e-4)
+
+
+@pytest.mark.parametrize("head", ["kernel_ridge", "prototypes"])
+def test_figures_come_from_examples_that_the_encoder_has_not_seen(head, monkeypatch, tmp_path):
+    monkeypatch.setitem(
+        _tuning._PLANS, None, _tuning._Plan(32, 20, 0.01)
+    )  # it learns them by heart
+    encoder = nn.Linear(100, 12)
+    before, frozen = copy.deepcopy(encoder.state_dict()), fewshot.fit(*EXAMPLES, encoder=encoder)
+    fewshot.fit(*EXAMPLES, encoder=encoder, head=head, tune=True, keep=0.9).save(tmp_path / "m.pt")
+    assert same_weights(encoder.state_dict(), before)
+    model = PrototypicalClassifier.load(tmp_path / "m.pt", nn.Linear(100, 12))
+    accuracy = model.score(*NEW)
+    assert accuracy > frozen.score(*NEW) + 0.2
+
+    def kept(classifier):
+        return np.mean([label is not None for label in classifier.predict(NEW[0], reject=True)])
+
+    naive = PrototypicalClassifier(model.encoder, normalize=True, head=head).fit(*EXAMPLES)
+    assert kept(naive.calibrate(keep=0.9)) < 0.5
+    assert set(naive.leave_one_out().values()) == {1}
+    assert np.mean(list(model.leave_one_out().values())) == pytest.approx(accuracy, abs=0.15)
+    assert kept(model) == pytest.approx(0.9, abs=0.08)
+    assert kept(model.calibrate(keep=0.6)) == pytest.approx(0.6, abs=0.2)
+    add(model.forget(9), NEW[0][9:60:10], NEW[1][9:60:10], keep=0.9)
+    assert kept(model) == pytest.approx(0.9, abs=0.08)
+
+
+def test_the_command_tunes_two_classes_of_photos_or_texts(cli, photos, run, tmp_path):
+    examples = photos("examples", {"a": (200, 0, 0), "b": (0, 0, 200)}, n=2)
+    (tmp_path / "a.csv").write_text("text,label\ncard a,x\ncard b,x\nloan a,y")
+    for data, source in ((examples, run), ("a.csv", tiny_text_model(tmp_path))):
+        cli("fit", data, "--encoder", source, "--tune", "--out", "m.pt", "--overwrite")
+        model = PrototypicalClassifier.load("m.pt")
+        assert not same_weights(model.encoder.state_dict(), load_encoder(source).state_dict())
+        assert model.score(data) == 1 and model.calibration
+    assert "--overwrite" in cli("fit", "a.csv", "--add", "--tune", "--out", "m.pt", fails=True)
+
+
+def test_what_cannot_be_tuned_is_refused():
+    for examples, encoder, message in [
+        (EXAMPLES, None, "encoder with weights"),
+        ((ROWS[:10], LABELS[:10]), nn.Linear(100, 2), "a second example"),
+        ((ROWS[:10], [0] * 10), nn.Linear(100, 2), "two classes"),
+        ([DataLoader(TensorDataset(*EXAMPLES))], nn.Linear(100, 2), "data set instead"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            fewshot.fit(*examples, encoder=encoder, tune=True)
