@@ -33,12 +33,12 @@ def peak_megabytes(function):
     return max(0, status("VmHWM") - before)
 
 
-def compare(title, ours, theirs, *, per=1, rounds=7):
+def compare(title, ours, theirs, *, per=1, rounds=7, memory=True):
     """Print medians of ``rounds`` alternating calls, after one warm-up, divided by ``per``."""
     times = [(seconds(ours), seconds(theirs)) for _ in range(rounds + 1)][1:]
     a, b = (1000 * statistics.median(column) / per for column in zip(*times, strict=True))
-    memory = f"{peak_megabytes(ours):.0f} / {peak_megabytes(theirs):.0f} MB"
-    print(f"{title:<46}{a:>10.4g} ms{b:>10.4g} ms{b / a:>8.1f}x   {memory}", flush=True)
+    peaks = f"{peak_megabytes(ours):.0f} / {peak_megabytes(theirs):.0f} MB" if memory else ""
+    print(f"{title:<46}{a:>10.4g} ms{b:>10.4g} ms{b / a:>8.2f}x   {peaks}", flush=True)
 
 
 def repeated(function, n):

@@ -2,12 +2,13 @@
 
 DATA holds eurosat-sample, trashnet, tomato, steel and cifar-fs/test, each with a folder per class.
 The first 50 images of a class are the test data. With --validation, the next 30 and cifar-fs/val
-are used instead.
+are used instead. With --tune DOMAIN, it compares tuning with the frozen encoder there.
 """
 
 import argparse
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,20 +27,23 @@ WIDTH, N_DRAWS = 384, 20
 
 
 class SideBySide(nn.Module):
-    """The layers that kernel ridge takes, so that each image is embedded once for all draws."""
+    """The layers that kernel ridge takes of the whole picture, to embed it once for all draws."""
 
     def __init__(self):
         super().__init__()
         self.encoder = PretrainedEncoder("facebook/dinov2-small")
-        self.preprocess = self.encoder.preprocess
+        self.preprocess = replace(self.encoder.preprocess, resize=None, keep_aspect=False)
 
     def forward(self, images):
         return torch.cat([nn.functional.normalize(x) for x in self.encoder.layers(images)], 1)
 
 
 def embed_domains(root, validation):
-    """Return each domain's (classes, images, D) embeddings, and the seconds that one takes."""
-    encoder, domains, started = SideBySide(), {}, time.perf_counter()
+    """Return each domain's (classes, images, D) rows, and the seconds that one image's layers take.
+
+    A row holds those layers, and then the usual embedding of the usual crop, for the baselines.
+    """
+    encoder, domains, seconds = SideBySide(), {}, 0
     part = slice(50, 80) if validation else slice(50)
     for name in DOMAINS[validation:]:  # the satellite sample has no images to spare
         split = ("val" if validation else "test") if name == "cifar-fs" else ""
@@ -47,19 +51,22 @@ def embed_domains(root, validation):
         paths, targets = np.array(files.paths), np.array(files.targets)
         classes = range(0, len(files.classes), 2 if name == "cifar-fs" else 1)
         chosen = np.stack([paths[targets == c][part] for c in classes])
+        started = time.perf_counter()
         rows = embed(encoder, chosen.ravel(), batch_size=16, progress=name)
-        domains[name] = rows.view(*chosen.shape, -1)
+        seconds += time.perf_counter() - started
+        usual = embed(encoder.encoder, chosen.ravel(), batch_size=16, progress=name)
+        domains[name] = torch.cat([rows, nn.functional.normalize(usual)], 1).view(*chosen.shape, -1)
     n_images = sum(len(rows.flatten(0, 1)) for rows in domains.values())
-    return domains, (time.perf_counter() - started) / n_images
+    return domains, seconds / n_images
 
 
 def default(rows, labels, keep=0.95):
-    declare(layers := nn.Identity(), widths=(WIDTH,) * (rows.shape[1] // WIDTH))
+    declare(layers := nn.ConstantPad1d((0, -WIDTH), 0), widths=(WIDTH,) * 8)
     return fewshot.fit(rows, labels, encoder=layers, keep=keep)
 
 
 def prototypes(rows, labels, keep=0.95):
-    usual = nn.ConstantPad1d((WIDTH - rows.shape[1], 0), 0)  # the last layer alone
+    usual = nn.ConstantPad1d((WIDTH - rows.shape[1], 0), 0)  # the last part alone
     return fewshot.fit(rows, labels, encoder=usual, head="prototypes", keep=keep)
 
 
@@ -136,12 +143,37 @@ def solving(domains, seconds_per_image):
     print(f"{n * seconds_per_image:.0f} s to embed")
 
 
+def tuning(folder):
+    """Fit 20 random images of each class, and test on 60 others."""
+    files, rng = ImageFolder(folder, None), np.random.default_rng(0)
+    paths, targets = np.array(files.paths), np.array(files.targets)
+    chosen = np.stack([rng.permutation(paths[targets == c])[:80] for c in np.unique(targets)])
+    examples, queries = (
+        (part.ravel().tolist(), np.arange(len(part)).repeat(part.shape[1]))
+        for part in (chosen[:, :20], chosen[:, 20:])
+    )
+    print("| Encoder | Accuracy | Leave-one-out | Kept of 95 / 90 / 80 | Seconds |")
+    for tune in (False, True):
+        started = time.perf_counter()
+        model = fewshot.fit(*examples, tune=tune, progress=True)
+        seconds = time.perf_counter() - started
+        nearest, columns = model.distances(queries[0], batch_size=16).min(1)
+        limits = [model.calibrate(keep=keep).calibration.threshold for keep in (0.95, 0.9, 0.8)]
+        kept = " / ".join(f"{100 * (nearest <= limit).float().mean():.1f}" for limit in limits)
+        figures = np.mean(columns.numpy() == queries[1]), np.mean([*model.leave_one_out().values()])
+        cells = ["Tuned" if tune else "Frozen", *(f"{100 * x:.1f}" for x in figures), kept]
+        print(f"| {' | '.join(cells)} | {seconds:.0f} |", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--cache", type=Path, help="a file to keep the embeddings in")
+    parser.add_argument("--tune", metavar="DOMAIN")
     arguments = parser.parse_args()
+    if arguments.tune:
+        raise SystemExit(tuning(Path(arguments.data, arguments.tune)))
     if arguments.cache and arguments.cache.exists():
         domains, seconds_per_image = torch.load(arguments.cache)
     else:

@@ -5,12 +5,14 @@ what they should.
 """
 
 import copy
+import subprocess
 import sys
 import time
 from functools import partial
 
 import baselines
 import numpy as np
+import serving
 import torch
 import torch.nn.functional as F
 from easyfsl.methods import PrototypicalNetworks
@@ -136,6 +138,8 @@ def growth():
             f"predict, 10,000 classes, {n:,} queries",
             partial(classifier.predict, torch.randn(n, 64)),
         )
+    many = fewshot.PrototypicalClassifier().fit(*features(64, 5000, 20))
+    report("calibrate, 5,000 classes of 20", many.calibrate)
 
 
 def train_step(n_way, n_support, n_query, channels, side, device="cuda", n_steps=300):
@@ -204,6 +208,8 @@ SECTIONS = {
     "evaluate": [partial(evaluation, 640), partial(evaluation, 64)],
     "heads": [heads],
     "step": [partial(cpu_step, 60, 5, 5, 1, 28), partial(cpu_step, 5, 5, 15, 3, 84)],
+    "files": [serving.files],
+    "start": [serving.start],
     "growth": [growth],
     "gpu": [partial(train_step, 60, 5, 5, 1, 28), partial(train_step, 20, 5, 15, 3, 84)],
 }
@@ -211,13 +217,15 @@ SECTIONS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):
         sys.exit(f"there is no section {min(unknown)}; choose from {', '.join(SECTIONS)}")
-    print(f"torch {torch.__version__}; one thread, but {ALL_THREADS} for step and gpu")
-    print(f"{'':<46}{'fewshot':>13}{'baseline':>13}{'ratio':>9}   peak memory")
-    for section in sys.argv[1:] or SECTIONS:
-        if section == "gpu" and not torch.cuda.is_available():
-            print("gpu: skipped, there is no CUDA GPU")
-            continue
-        torch.set_num_threads(ALL_THREADS if section in ("step", "gpu") else 1)
-        torch.manual_seed(0)
-        for case in SECTIONS[section]:
-            case()
+    if len(sections := sys.argv[1:] or list(SECTIONS)) > 1:  # a process each, with a fresh heap
+        sys.exit(max(subprocess.call([sys.executable, __file__, name]) for name in sections))
+    (section,) = sections
+    if section == "gpu" and not torch.cuda.is_available():
+        print("gpu: skipped, there is no CUDA GPU")
+        sys.exit()
+    torch.set_num_threads(ALL_THREADS if section in ("step", "files", "start", "gpu") else 1)
+    torch.manual_seed(0)
+    title = f"{section}: torch {torch.__version__}, threads: {torch.get_num_threads()}"
+    print(f"{title:<46}{'fewshot':>13}{'baseline':>13}{'ratio':>9}   peak memory", flush=True)
+    for case in SECTIONS[section]:
+        case()

@@ -17,7 +17,17 @@ import torch
 import torchvision
 from PIL import Image
 
-from fewshot.datasets import CIFARFS, Glyphs, MiniImageNet, Omniglot, _omniglot, _photos
+from fewshot import Conv4Encoder, TrainConfig, train
+from fewshot.datasets import (
+    CIFARFS,
+    Glyphs,
+    ImageFolder,
+    MiniImageNet,
+    Omniglot,
+    Preprocess,
+    _omniglot,
+    _photos,
+)
 from fewshot.datasets._image_set import split_lists
 
 
@@ -172,7 +182,7 @@ def three_per_class(monkeypatch):
     monkeypatch.setattr(_photos, "_PER_CLASS", 3)
 
 
-@pytest.mark.parametrize("layout", ["csv", "split", "flat", "pickle", "old pickle"])
+@pytest.mark.parametrize("layout", ["csv", "split", "flat", "authors", "pickle", "old pickle"])
 def test_each_mini_imagenet_layout_gives_the_same_images(layout, tmp_path, three_per_class):
     wnids = split_lists("mini-imagenet")["val"]
     images = np.random.default_rng(0).integers(256, size=(48, 84, 84, 3), dtype=np.uint8)
@@ -186,7 +196,9 @@ def test_each_mini_imagenet_layout_gives_the_same_images(layout, tmp_path, three
         write(tmp_path / "mini-imagenet-cache-validation.pkl", content)
     else:
         for (wnid, name), image in zip(names, images, strict=True):
-            folder = {"csv": "images", "split": f"val/{wnid}", "flat": wnid}[layout]
+            folder = {"csv": "images", "split": f"val/{wnid}", "flat": wnid}.get(
+                layout, f"miniimagenet/data/{wnid}"
+            )
             write(tmp_path / folder / name, encoded(image))
         (tmp_path / "val.csv").write_text(
             "filename,label\n" + "".join(f"{n},{w}\n" for w, n in names)
@@ -196,6 +208,55 @@ def test_each_mini_imagenet_layout_gives_the_same_images(layout, tmp_path, three
     assert torch.equal(stacked(dataset), torch.tensor(images).permute(0, 3, 1, 2) / 255)
     with pytest.raises(FileNotFoundError, match="cannot be downloaded"):
         MiniImageNet(tmp_path, "test")
+
+
+def test_cifar_fs_as_its_authors_pack_it(tmp_path, three_per_class):
+    for name in (names := split_lists("cifar-fs")["val"]):
+        for i in range(3):
+            write(
+                tmp_path / f"cifar100/data/{name}/{i}.png", encoded(np.full((32, 32), i, np.uint8))
+            )
+    assert CIFARFS(tmp_path, "val").classes == sorted(names)
+
+
+@pytest.fixture
+def full_size(tmp_path, three_per_class):
+    """Four sharp pictures in each validation class of miniImageNet, which should have three."""
+    rng, wnids = np.random.default_rng(0), split_lists("mini-imagenet")["val"]
+    paths = [tmp_path / f"mini/{wnid}/{wnid}_{i}.png" for wnid in wnids for i in range(4)]
+    for path in paths:
+        write(path, encoded(rng.integers(256, size=(100, 100, 3), dtype=np.uint8)))
+    return paths
+
+
+def test_too_many_images_are_chosen_by_the_table(full_size, tmp_path):
+    with pytest.raises(ValueError, match=r"has 4 .*a selection.*val\.csv"):
+        MiniImageNet(tmp_path / "mini", "val")
+    chosen = [path for path in full_size if not path.stem.endswith("_0")]
+    rows = "".join(f"{path.name},{path.parent.name}\n" for path in chosen)
+    (tmp_path / "mini/val.csv").write_text("filename,label\n" + rows)
+    dataset = MiniImageNet(tmp_path / "mini", "val")
+    assert torch.equal(stacked(dataset), torch.stack([dataset.preprocess(p) for p in chosen]))
+
+
+def test_another_encoder_gets_the_originals(full_size, tmp_path, cli, monkeypatch):
+    for path in full_size[::4]:
+        path.unlink()
+    pictures = ImageFolder(tmp_path / "mini", preprocess := Preprocess(size=100))
+    config = TrainConfig(n_way=2, n_support=1, n_query=1, n_episodes=1)
+    train(Conv4Encoder(3, 2, 2), pictures, config, out="run")
+    seen = []
+    monkeypatch.setattr(Conv4Encoder, "forward", lambda _, x: seen.append(x) or x.flatten(1)[:, :9])
+    cli("evaluate", "run", "--dataset", "mini-imagenet", "--data", "mini", "--split", "val")
+    assert torch.equal(seen[0][0], preprocess(full_size[1]))
+
+
+def test_the_user_chooses_where_the_cache_is(full_size, tmp_path, monkeypatch):
+    for path in full_size[::4]:
+        path.unlink()
+    monkeypatch.setenv("FEWSHOT_CACHE", str(tmp_path / "cache"))
+    MiniImageNet(tmp_path / "mini", "val")
+    assert [path.parent.name for path in tmp_path.rglob("*.pt")] == ["cache"]
 
 
 def test_wrong_counts_are_named(tmp_path):

@@ -76,7 +76,12 @@ def test_each_size_of_crop_and_a_learned_head_are_captured():
 
 
 @pytest.mark.parametrize(
-    "hook", [lambda m, x, y: y / y.max().item(), lambda m, x, y: y * float(1 + torch.rand(()))]
+    "hook",
+    [
+        lambda m, x, y: y / y.max().item(),
+        lambda m, x, y: y * float(1 + torch.rand(())),
+        lambda m, x, y: torch.cuda.synchronize(),  # which fails inside the capture itself
+    ],
 )
 def test_an_encoder_that_cannot_be_captured_still_trains(hook):
     encoder = job.make_encoder()
@@ -109,3 +114,21 @@ def test_a_run_moves_between_devices(tmp_path):
         with pytest.raises(KeyboardInterrupt):
             job.run(tmp_path / first, encoder, device=first)
         assert job.run(tmp_path / first, device=second)["1.num_batches_tracked"] >= 5
+
+
+def test_float64_as_the_default_type():
+    torch.set_default_dtype(torch.float64)
+    try:
+        weights = [
+            job.run(
+                None,
+                job.make_encoder(plain=True),
+                resume=False,
+                device=device,
+                config=replace(job.CONFIG, bfloat16=False),
+            )
+            for device in ("cpu", "cuda")
+        ]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(*weights, check_device=False, rtol=1e-3, atol=1e-4)

@@ -22,7 +22,7 @@ from fewshot.heads import (
 )
 
 # The evidence would give a text model's middle layer nothing, though it helps on new texts.
-_TEXT_SHARES = (1 / 3, 2 / 3)
+_TEXT_SHARES = (0.2, 0.8)
 _TEXT_SHARPNESS = 1.0
 _WEIGHING_EXAMPLES = 600  # the layers are weighed on this many, as each step inverts a matrix
 
