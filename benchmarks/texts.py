@@ -41,10 +41,8 @@ def ours(root, split, tasks=TASKS, encoder=MINILM, tune=False):
         texts, labels = read(root / name / f"{split}.csv")
         nearest, columns = model.distances(texts, batch_size=512).min(1)
         accuracy = np.mean(np.array(model.classes)[columns] == labels)
-        kept = [
-            f"{100 * (nearest <= model.calibrate(keep=keep).calibration.threshold).float().mean():.1f}"
-            for keep in (0.95, 0.9, 0.8)
-        ]
+        limits = [model.calibrate(keep=keep).calibration.threshold for keep in (0.95, 0.9, 0.8)]
+        kept = [f"{100 * (nearest <= limit).float().mean():.1f}" for limit in limits]
         auroc = ""
         if name == "clinc150" and split == "test":
             outside = model.distances(read(root / name / "out_of_scope.csv")[0]).amin(1)

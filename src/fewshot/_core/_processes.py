@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,7 +50,7 @@ def copy_buffers_from_rank_0(*modules: nn.Module) -> None:
 def rank_0_first() -> Iterator[None]:
     """Hold the other ranks back until rank 0 is through, for longer than NCCL's ten minutes."""
     rank, world_size = processes()
-    group = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if world_size > 1 else None
+    group: Any = world_size > 1 and dist.new_group(backend="gloo", timeout=timedelta(days=1))
     if rank > 0:
         dist.barrier(group)
     yield

@@ -44,7 +44,7 @@ class Kind:
     suffixes: frozenset[str]
     in_memory: tuple[type, ...] = ()
     column: str = "path"
-    batch_size: int = 16
+    batch_size: int = 8
 
     @property
     def are_files(self) -> bool:

@@ -19,8 +19,9 @@ from fewshot._core import (
     generator,
     in_float64,
     in_mode,
+    widen,
 )
-from fewshot.heads import Head, learned_parts, prototypes
+from fewshot.heads import Head, for_whole_episodes, learned_parts, prototypes
 
 # Numbers per call of the head: on a CPU what stays in the cache, elsewhere what fills a GPU.
 _CPU_CHUNK = 1 << 20
@@ -114,14 +115,14 @@ def evaluate(
 
     device = embeddings.device
     weights = torch.eye(n_way, device=device).repeat_interleave(n_support, 0)
-    weights = weights.to(torch.promote_types(embeddings.dtype, weights.dtype))
+    weights = weights.to(widen(embeddings[:0]).dtype)
     numbers = n_way * (n_support + n_query) * (embeddings.shape[1] + n_way)
     chunk = max(1, (_CPU_CHUNK if embeddings.is_cpu else _GPU_CHUNK) // numbers)
     per_episode = in_float64(torch.empty(n_episodes, device=device))
     # glibc only keeps freed memory up to twice the largest block that it has seen go. Without
     # this one, which is never touched, each chunk's temporaries would be faulted in anew.
     np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
-    done = 0
+    score, done = for_whole_episodes(head, embeddings), 0
     with in_mode(learned_parts(head), training=False):
         for block in _blocks(episodes, n_query, n_episodes, seed, dirichlet):
             n_chunks = math.ceil(len(block[0]) / chunk)
@@ -129,7 +130,7 @@ def evaluate(
             for indices, answers in zip(*parts, strict=True):
                 rows = torch.embedding(embeddings, indices)
                 support, query = rows.split([n_way * n_support, n_way * n_query], 1)
-                logits = head(support, weights.expand(len(rows), -1, -1), query)
+                logits = score(support, weights.expand(len(rows), -1, -1), query)
                 per_episode[done : done + len(rows)] = episode_accuracies(logits, answers, n_way)
                 done += len(rows)
                 del rows, support, query  # so that the next chunk reuses this warm memory

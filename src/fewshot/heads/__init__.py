@@ -5,7 +5,12 @@ import sys
 # Importing a head registers it. What is not in __all__ is for fewshot's other packages.
 from fewshot.heads._bd_cspn import bd_cspn as bd_cspn
 from fewshot.heads._evidence import layer_gains as layer_gains, regularized as regularized
-from fewshot.heads._head import HEADS as HEADS, Head, is_transductive as is_transductive
+from fewshot.heads._head import (
+    HEADS as HEADS,
+    Head,
+    for_whole_episodes as for_whole_episodes,
+    is_transductive as is_transductive,
+)
 from fewshot.heads._kernel_ridge import (
     ALPHA as ALPHA,
     SHARPNESS as SHARPNESS,

@@ -1,6 +1,7 @@
 """The signature that all heads share, and the checks and precision that come with it."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
@@ -50,6 +51,12 @@ def head(*, transductive: bool) -> Callable[[_Function], _Function]:
 def is_transductive(head: Head) -> bool:
     """Whether a built-in head was declared to learn from the queries."""
     return head in _TRANSDUCTIVE
+
+
+def for_whole_episodes(head: Head, rows: Tensor) -> Head:
+    """Return a built-in head without its care for padding and types, if ``rows`` need none."""
+    is_plain = rows.is_cpu and rows.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    return inspect.unwrap(head) if is_plain and any(head is h for h in HEADS.values()) else head
 
 
 def _checked(function: _Function) -> _Function:
