@@ -1,12 +1,10 @@
-from pathlib import Path
-
 import fewshot
-from fewshot.cli._parser import build_parser
 
 project = "fewshot"
 release = fewshot.__version__
 copyright = "The fewshot authors"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.doctest", "sphinx.ext.napoleon"]
+root_doc = "contents"
 html_theme = "furo"
 exclude_patterns = ["_build"]
 myst_enable_extensions = ["dollarmath"]
@@ -29,10 +27,3 @@ from torch import nn
 from fewshot.recipes import load
 from fewshot.training import Augment
 """
-
-# The command line's reference is its --help.
-commands = build_parser()._subparsers._group_actions[0].choices
-(Path(__file__).parent / "_build/help").mkdir(parents=True, exist_ok=True)
-for name, parser in commands.items():
-    parser.color = False
-    (Path(__file__).parent / f"_build/help/{name}.txt").write_text(parser.format_help())
