@@ -1,11 +1,11 @@
 """The notebooks, and every code block of the README and docs that does not say what it needs."""
 
 import doctest
+import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
-import re
-import shlex
 
 import nbclient
 import nbformat
@@ -25,7 +25,10 @@ def checked_print(*values):
     frame = sys._getframe(1)
     line = Path(frame.f_code.co_filename).read_text("utf-8").splitlines()[frame.f_lineno - 1]
     expected, printed = line.partition("  # ")[2], " ".join(map(str, values))
-    assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), (line, printed)
+    assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), (
+        line,
+        printed,
+    )
 
 
 def test_the_tables_of_names_and_flags_are_current():

@@ -12,7 +12,9 @@ import torchvision
 from hypothesis import given, strategies as st
 from torch import nn
 
+import fewshot
 from fewshot import PrototypicalClassifier
+from fewshot._reading import TEXTS, labelled_rows, to_cell
 from fewshot.datasets import ImageFolder, Preprocess
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*can only place a threshold")
@@ -31,6 +33,9 @@ def listing(source):
         ("train", "val"),
         ("train", "valid", "test"),
         ("Training", "Testing"),
+        ("asl_train", "asl_test"),
+        ("train2017", "val2017"),
+        ("train", "val", "valid", "holdout"),
         ("seg_train/seg_train", "seg_test/seg_test"),
     ],
 )
@@ -218,8 +223,6 @@ CELLS = st.text("ab ,;\t|\"'\n=-猫😀", max_size=8).map(str.strip)
 def test_any_table_gives_its_rows_or_names_the_cause(
     rows, order, separator, quoting, ending, title
 ):
-    from fewshot._reading import TEXTS, labelled_rows, to_cell
-
     header, text = ("Text", "label", "note"), io.StringIO()
     cells = [[to_cell(cell) for cell in row] for row in rows]
     if separator == "json":
@@ -244,3 +247,58 @@ def test_any_table_gives_its_rows_or_names_the_cause(
             assert any(cause in str(error) and holds for cause, holds in causes.items()), error
         else:
             assert [(row.item, row.label) for row in found] == [row[:2] for row in rows]
+
+
+def test_a_class_that_looks_like_a_split_is_pointed_out(photos, tmp_path):
+    photos("root/train", COLORS), photos("root/check", COLORS)
+    with pytest.warns(UserWarning, match="train is taken for a class, but looks like a split"):
+        listing(tmp_path / "root")
+
+
+def test_a_row_that_looks_like_a_header_loses_no_rows_in_silence(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,mood\nhello,good\nquestion,topic\nbye,bad")
+    with pytest.raises(ValueError, match="starts with 'text', 'mood'"):
+        labelled_rows(path, TEXTS)
+    path.write_text("hello,good\nquestion,topic\nbye,bad")
+    with pytest.warns(UserWarning, match="line 2 is taken for the header"):
+        labelled_rows(path, TEXTS)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("between", ["b,x\n\n", "b\nd,x\n", "b,rare\nd,rare\n"])
+def test_two_stray_quotes_lose_no_texts_in_silence(between, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f'text,label\n"a,x\n{between}c",y\ne,x\n')
+    with pytest.raises((ValueError, UserWarning), match="line 2 opens a quote"):
+        labelled_rows(path, TEXTS)
+    path.write_text('text,label\n"Dear Ann,\nwell, it came\nThanks, Bo",x\n')
+    assert len(labelled_rows(path, TEXTS)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "one label"),
+        ("a.csv", "text;label\na;['x', 'y']", "one label"),
+        ("a.json", '[\n{"text": "a", "label": "x"}\n]', "on a line of its own"),
+    ],
+)
+def test_lists_are_neither_labels_nor_rows(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        labelled_rows(tmp_path / name, TEXTS)
+
+
+def test_a_model_with_integer_classes_takes_folders_named_so(photos, run):
+    files = ImageFolder(folder := photos("photos", {"2": (200, 0, 0), "10": (0, 0, 200)}), SMALL)
+    model = fewshot.fit(files.paths, [int(files.classes[t]) for t in files.targets], encoder=run)
+    assert model.score(folder) == 1
+    assert fewshot.fitting.add(model, photos("more", {"3": (0, 200, 0)})).classes == [2, 3, 10]
+
+
+def test_predict_answers_every_row_and_overwrites_no_example(photos, cli, run):
+    cli("fit", photos("photos", COLORS), "--encoder", run, "--out", "m.pt")
+    Path("a.csv").write_text("id,path\n1,photos/fox/0.png\n2,photos/fox/0.png")
+    assert len(cli("predict", "m.pt", "a.csv").splitlines()) == 2
+    for sheet in ("photos/fox/0", "photos/rose/1.png"):
+        assert "would replace" in cli("predict", "m.pt", "a.csv", "--sheet", sheet, fails=True)
+    assert "fewshot export" in cli("fit", "photos", "--out", "m.onnx", fails=True)

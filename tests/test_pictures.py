@@ -184,3 +184,14 @@ def test_a_picture_saved_again_counts_once(photos):
     Image.open(folder / "a/0.png").save(folder / "a/copy.bmp")
     with pytest.warns(UserWarning, match="count only once; there are 1"):
         assert fewshot.fit(folder, encoder=flat_encoder()).counts.tolist() == [4, 4]
+
+
+def test_a_few_bright_spots_set_the_scale():
+    samples = np.zeros((256, 256), np.uint16)
+    samples[:4, :4] = 4000
+    pictures = [Image.fromarray(samples), Image.fromarray(samples // 4)]
+    assert fewshot.fit(pictures, [0, 1], encoder=flat_encoder()).encoder.preprocess.white == 4095
+
+
+def test_dim_16_bit_data_in_32_bits_keeps_its_scale():
+    assert seen(Image.fromarray(np.full((64, 64), 40 * 257, np.int32))).max() == 40

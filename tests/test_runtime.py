@@ -109,4 +109,4 @@ def test_predict_prints_answers_before_it_has_read_all_files(served, capsys, mon
 
     monkeypatch.setattr(runtime.Model, "_run", watched)
     assert main(["predict", "m.onnx", "new"]) == 0
-    assert printed == [0, 8, 16, 24]
+    assert printed == [0, 8, 8, 8]

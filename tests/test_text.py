@@ -106,7 +106,7 @@ def test_it_learns_in_a_users_own_loop(tiny):
 def test_every_container_and_copy_of_a_table_gives_one_model(tiny, tmp_path):
     rows = [*ROWS, *((text.strip(), "odd") for text in ODD[:-1]), ("x" * 200_000, "odd")]
     texts, labels = map(list, zip(*rows, strict=True))
-    records = [{"id": "a", "text": text, "label": label} for text, label in rows]
+    records = [{"id": 7, "Sentence": text, "label": label, "by": "a"} for text, label in rows]
     (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, records)))
     flipped = write_csv(
         tmp_path / "b.csv", [r[::-1] for r in rows], ["Intent", "MESSAGE"], delimiter=";"
@@ -120,6 +120,7 @@ def test_every_container_and_copy_of_a_table_gives_one_model(tiny, tmp_path):
         flipped,
         tmp_path / "a.jsonl",
         rows,
+        [list(row) for row in rows],
         records,
         pd.DataFrame(records),
         datasets.Dataset.from_list(records),
@@ -137,6 +138,37 @@ def test_a_gap_is_named_with_its_line(row, message, cli, tiny):
     assert message in cli("fit", write_csv("a.csv", [*ROWS, row]), "--out", "m.pt", fails=True)
     with pytest.raises(ValueError, match="text 8 is empty"):
         fewshot.fit([*TEXTS, " "], [*LABELS, "card"], encoder=tiny)
+    with pytest.raises(ValueError, match="item 8 is missing"):
+        fewshot.fit(pd.Series([*TEXTS, None]), [*LABELS, "card"], encoder=tiny)
+    with pytest.raises(ValueError, match="text 8 has no label"):
+        fewshot.fit(
+            datasets.Dataset.from_dict({"a": [*TEXTS, "x"]})["a"], [*LABELS, ""], encoder=tiny
+        )
+
+
+def test_case_and_spacing_make_no_new_example(tiny):
+    with pytest.warns(UserWarning, match="count only once; there are 8"):
+        model = fewshot.fit(
+            TEXTS + [t.upper().replace(" ", "  ") for t in TEXTS], LABELS * 2, encoder=tiny
+        )
+    assert model.counts.tolist() == [4, 4]
+
+
+def test_a_folder_has_one_text_per_file(cli, tiny):
+    for number, (text, label) in enumerate(ROWS):
+        Path("texts", label).mkdir(parents=True, exist_ok=True)
+        Path("texts", label, f"{number}.txt").write_text(text.replace(" ", "\n"))
+    cli("fit", "texts", "--encoder", tiny, "--out", "m.pt")
+    assert "7.txt" in cli("predict", "m.pt", "texts", "--csv").splitlines()[-1]
+    cli("fit", "texts/card/0.txt", "--remove", "--out", "m.pt")
+    assert PrototypicalClassifier.load("m.pt").counts.tolist() == [3, 4]
+
+
+def test_a_model_without_its_pooling_file_is_refused(tmp_path):
+    source = tiny_text_model(tmp_path, pooling="cls")
+    next(Path(source).glob("*Pooling/config.json")).unlink()
+    with pytest.raises(OSError, match=r"lacks .*config\.json"):
+        TextEncoder(source)
 
 
 def test_a_text_under_two_labels_is_named_with_both_lines(tiny, tmp_path):
@@ -241,6 +273,8 @@ def test_onnx_holds_the_tokenizer(cli, tiny):
     served, texts = runtime.load("m.onnx"), [*ODD, "card card", ""]
     np.testing.assert_allclose(served.predict_proba(texts), model.predict_proba(texts), atol=1e-3)
     assert served.predict(texts, reject=True) == model.predict(texts, reject=True)
+    with pytest.raises(TypeError, match="pass its column"):
+        served.predict(pd.DataFrame({"text": TEXTS}))
     write_csv("new.csv", ROWS)
     assert cli("predict", "m.onnx", "new.csv") == cli("predict", "m.pt", "new.csv")
 

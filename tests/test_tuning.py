@@ -54,7 +54,8 @@ def test_figures_come_from_examples_that_the_encoder_has_not_seen(head, monkeypa
     naive = PrototypicalClassifier(model.encoder, normalize=True, head=head).fit(*EXAMPLES)
     assert kept(naive.calibrate(keep=0.9)) < 0.5
     assert set(naive.leave_one_out().values()) == {1}
-    assert np.mean(list(model.leave_one_out().values())) == pytest.approx(accuracy, abs=0.15)
+    estimate = np.mean(list(model.leave_one_out().values()))
+    assert accuracy - 0.25 < estimate < accuracy + 0.05  # trials learn from three quarters
     assert kept(model) == pytest.approx(0.9, abs=0.08)
     assert kept(model.calibrate(keep=0.6)) == pytest.approx(0.6, abs=0.2)
     add(model.forget(9), NEW[0][9:60:10], NEW[1][9:60:10], keep=0.9)
@@ -81,3 +82,12 @@ def test_what_cannot_be_tuned_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             fewshot.fit(*examples, encoder=encoder, tune=True)
+
+
+def test_suspects_from_before_tuning_are_kept(monkeypatch, tmp_path):
+    monkeypatch.setattr(_tuning, "_ENOUGH_TRIALS", 1)  # so three in four examples get no trial
+    texts = [f"{word} {word} {end}" for word in ("card", "loan") for end in "abcdef"]
+    labels, tiny = ["x"] * 7 + ["y"] * 5, tiny_text_model(tmp_path)
+    fewshot.fit(texts, labels, encoder=tiny, tune=True).save(tmp_path / "m.pt")
+    first = PrototypicalClassifier.load(tmp_path / "m.pt").suspects()[0]
+    assert (first.text, first.looks_like) == ("loan loan a", "y")

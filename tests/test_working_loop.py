@@ -92,7 +92,7 @@ def test_evaluate_names_and_draws_a_models_mistakes(cli, fit, photos, capsys):
     assert "--data" in cli("evaluate", "m.pt", fails=True)
     assert "--n-way" in cli("evaluate", "m.pt", "--data", test, "--n-way", 2, fails=True)
     assert main(["evaluate", "m.pt", "--data", str(examples)]) == 0
-    assert "12 of these files" in capsys.readouterr().err
+    assert "12 of these inputs" in capsys.readouterr().err
 
 
 @both_heads

@@ -51,7 +51,7 @@ def run(out, encoder=None, **options):
     return encoder.state_dict()
 
 
-def signal_at(name, count, send=os.kill):
+def signal_at(name, count, send=lambda _, number: signal.raise_signal(number)):
     calls = itertools.count(1)
 
     def hook(*_):

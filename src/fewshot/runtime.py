@@ -6,7 +6,7 @@ the classifier uses, so the answers agree.
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +132,9 @@ class Model:
                 f"expected a list or an existing folder, got {str(inputs)[:200]!r}; "
                 "put a single item in a list"
             )
-        return list(inputs)
+        if isinstance(inputs, Mapping) or (self._kind and hasattr(inputs, "columns")):
+            raise TypeError("expected a list, got a table; pass its column of texts or files")
+        return list(np.asarray(inputs) if hasattr(inputs, "columns") else inputs)
 
     def _all(self, inputs: Any) -> list[_Scores]:
         results = list(self._each(self._items(inputs)))

@@ -84,9 +84,12 @@ class Collator:
             if self._collate_fn is not None:
                 return item
             value = input_of(item, lists_are_pairs=isinstance(self._data, Dataset))
-            return prepare(value, self._preprocess, self._labels if value is item else ())
+            value = prepare(value, self._preprocess, self._labels if value is item else ())
         except UnreadableFile as error:
             return error.with_traceback(None)
+        if kind_of(self._preprocess) and (value is None or isinstance(value, float)):
+            raise ValueError(f"item {index} is missing ({value}); fill it in or leave it out")
+        return value
 
 
 def split_batch(batch: Any, labels: Sequence[str], collate_fn: object) -> tuple[Any, Any]:

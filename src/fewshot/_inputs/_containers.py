@@ -28,7 +28,11 @@ def as_items(data: Any) -> Any:
     """Return ``data`` as a tensor or as something with a length and items."""
     if hasattr(data, "__array__") and not isinstance(data, Tensor | Dataset) and not is_raw(data):
         array = np.array(data, order="C")  # a pandas column's [i] is by index, not by position
-        if hasattr(data, "columns") and array.size and isinstance(array[0, 0], str):
+        if (
+            hasattr(data, "columns")
+            and array.size
+            and any(isinstance(cell, str) for cell in array[0])
+        ):
             return data.to_dict("records")
         return torch.from_numpy(array) if array.dtype.kind in "biuf" else array.tolist()
     if isinstance(data, str) or is_raw(data):
@@ -36,6 +40,8 @@ def as_items(data: Any) -> Any:
             f"expected a batch or an existing folder, got {str(data)[:200]!r}; "
             "put a single item in a list"
         )
+    if type(data).__name__ == "Column" and hasattr(data, "column_name"):  # Hugging Face's
+        return list(data) if len(data) and isinstance(data[0], str) else data
     if isinstance(data, Mapping):
         return _rows_of(data)
     if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):

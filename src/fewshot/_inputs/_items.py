@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fewshot._inputs._wrappers import underlying
-from fewshot._reading import IMAGES, Preparation, is_raw, kind_of
+from fewshot._reading import IMAGES, Preparation, is_raw, kind_of, text_column
 
 _LABEL_KEYS = ("label", "labels")
 USE_COLLATE_FN = (
@@ -49,7 +49,8 @@ def label_key(present: Collection[str], keys: Sequence[str]) -> str | None:
 def input_of(item: Any, lists_are_pairs: bool) -> Any:
     """Return the first of an item's parts, having made sure that no mask is lost with the rest."""
     if isinstance(item, tuple) or (
-        isinstance(item, list) and (lists_are_pairs or not np.isscalar(item[0]))
+        isinstance(item, list)
+        and (lists_are_pairs or isinstance(item[0], str) or not np.isscalar(item[0]))
     ):
         check_parts(item, batched=False)
         return item[0]
@@ -115,7 +116,7 @@ def _names_file(value: object) -> bool:
 
 def _text_column(columns: dict[str, Any]) -> str | None:
     texts = [key for key, value in columns.items() if isinstance(value, str)]
-    return "text" if "text" in texts else texts[0] if len(texts) == 1 else None
+    return text_column(columns) or (texts[0] if len(texts) == 1 else None)
 
 
 def same_type(model: Mapping[str, Any], content: dict[str, Any]) -> Mapping[str, Any]:
@@ -131,7 +132,12 @@ def same_type(model: Mapping[str, Any], content: dict[str, Any]) -> Mapping[str,
 def _raw_column(columns: dict[str, Any], preprocess: Preparation | None) -> str | None:
     """Name the column with the text, or else the image or its file if there are no tensors."""
     if (kind := kind_of(preprocess)) and not kind.are_files:
-        return _text_column(columns)
+        texts = [key for key, value in columns.items() if isinstance(value, str)]
+        if (found := _text_column(columns)) is None and texts:
+            raise ValueError(
+                f"the columns {' and '.join(texts)} could each be the text; rename one to 'text'"
+            )
+        return found
     raw = [key for key, value in columns.items() if is_raw(value)]
     if "pixel_values" in columns:  # what image processors add, beside the image that they read
         return None

@@ -3,7 +3,11 @@
 from fewshot._reading._ahead import read_ahead as read_ahead
 from fewshot._reading._answer_rows import Answer as Answer, to_cell as to_cell
 from fewshot._reading._class_folders import splits_in as splits_in
-from fewshot._reading._columns import Row as Row, read_table as read_table
+from fewshot._reading._columns import (
+    Row as Row,
+    read_table as read_table,
+    text_column as text_column,
+)
 from fewshot._reading._finding import find_files as find_files, subfolders as subfolders
 from fewshot._reading._images import (
     OTHER_FORMATS as OTHER_FORMATS,
@@ -39,7 +43,7 @@ from fewshot._reading._pictures import (
     picture_of as picture_of,
     pixels as pixels,
 )
-from fewshot._reading._table import read_cells as read_cells
+from fewshot._reading._table import read_cells as read_cells, read_text as read_text
 from fewshot._reading._texts import (
     TEXTS as TEXTS,
     Tokenize as Tokenize,

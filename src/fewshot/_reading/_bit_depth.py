@@ -11,6 +11,7 @@ from PIL import Image
 Samples = NDArray[np.float32]  # (H, W) or (H, W, 3)
 
 _FULL = 65_535
+_HOT_PIXELS = 4
 _UNIT = 1.5  # floats that stay below this run from 0 to 1
 _BITS_PER_SAMPLE, _MAX_SAMPLE_VALUE = 258, 281  # TIFF's tags
 
@@ -33,7 +34,8 @@ class DeepImage:
     def __init__(self, image: Image.Image) -> None:
         self._image, bits = image, _significant_bits(image)
         self._samples = _colour_samples(image) if image.mode[0] == "R" else _grey_samples(image)
-        self._low, high = np.quantile(self._samples, [0.001, 0.999]).tolist()
+        share = min(0.001, _HOT_PIXELS / self._samples.size)  # more may be stars, or cells
+        self._low, high = np.quantile(self._samples, [share, 1 - share]).tolist()
         self.peak: float = max(-self._low, high)
         self.declared = self._declared_white(bits)
 
@@ -43,7 +45,9 @@ class DeepImage:
         if white is not None and white <= 1 and image.mode != "F":
             white = None
         if (top := self.declared or white) is None:
-            top = covering(self.peak) if image.mode in ("F", "I") else _FULL
+            top = covering(self.peak)
+            if image.mode != "F" and (image.mode != "I" or 255 < top < _FULL):
+                top = _FULL
         if self.peak > 2 * top or 0 < 16 * self.peak < top == _FULL:
             warnings.warn(
                 f"{name} has values up to {self.peak:g} where {top:g} is white, so it loses its "

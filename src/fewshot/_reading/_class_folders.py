@@ -2,31 +2,65 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 from fewshot._reading._finding import find_files, subfolders, walk
 from fewshot._reading._kinds import KINDS, Kind
 
 CLASS_TABLE = "_classes.csv"  # beside the images, in one of Roboflow's exports
 
-_WORDS = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev|eval", "test": "test(ing)?"}
-_AROUND = r"((seg|data|images?|imgs?)[ _-])?({})([ _-]?(set|data|images?|imgs?))?"
+_WORDS = {
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?|dev|eval",
+    "test": "test(ing)?|h[oe]ld[ _-]?out",
+}
+_USUAL_START, _USUAL_END = "((seg|data|images?|imgs?)[ _-])?", "([ _-]?(set|data|images?|imgs?))?"
 
 
-def splits_in(folder: Path) -> dict[str, Path]:
-    """Return the ``train``, ``val`` and ``test`` folders, if that is what the subfolders are."""
+class Splits(NamedTuple):
+    """The folder to learn from, if there is one, and the others, with those for testing last."""
+
+    train: Path | None
+    held_out: list[Path]
+
+
+def splits_in(folder: Path) -> Splits | None:
+    """Return the subfolders as splits, if that is what they are."""
     inside = subfolders(folder) if folder.is_dir() else []
-    found = {
-        path: split
-        for split, words in _WORDS.items()
-        for path in inside
-        if re.fullmatch(_AROUND.format(words), path.name, re.IGNORECASE)
-    }
+    found = _named_as_splits(inside)
     nested = [path for path in found if subfolders(path) or (path / CLASS_TABLE).is_file()]
     # "train" may be a class beside "bus", and even "test" one beside others.
     if len(found) < 2 or (len(found) < len(inside) and not nested):
-        return {}
-    return {split: _past_repeats(path) for path, split in found.items()}
+        return None
+    training = [_past_repeats(path) for path, split in found.items() if split == "train"]
+    if len(training) > 1:
+        raise ValueError(
+            f"{' and '.join(map(str, training))} could each be the training split; pass one"
+        )
+    held_out = [_past_repeats(path) for path, split in found.items() if split != "train"]
+    return Splits(training[0] if training else None, held_out)
+
+
+def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
+    """Find usual names, and those that differ only in the split, as ``a_train`` and ``a_test``."""
+    parts = {
+        path: (split, match["start"] or "", match["end"] or "")
+        for split, words in _WORDS.items()
+        for path in folders
+        if (
+            match := re.fullmatch(
+                rf"(?P<start>.*[ _-])?({words})(?P<end>[ _\d-].*|{_USUAL_END})", path.name.lower()
+            )
+        )
+    }
+    return {
+        path: split
+        for path, (split, start, end) in parts.items()
+        if (re.fullmatch(_USUAL_START, start) and re.fullmatch(_USUAL_END, end))
+        or any(other[0] != split and other[1:] == (start, end) for other in parts.values())
+    }
 
 
 def _past_repeats(folder: Path) -> Path:
@@ -39,9 +73,8 @@ def read_class_folders(folder: Path, kind: Kind) -> dict[str, list[str]]:
     """Return each subfolder's files."""
     classes, noun = subfolders(folder), kind.name
     if splits := splits_in(folder):
-        raise ValueError(
-            f"{folder} holds splits, not classes; pass one, such as {next(iter(splits.values()))}"
-        )
+        example = splits.train or splits.held_out[0]
+        raise ValueError(f"{folder} holds splits, not classes; pass one, such as {example}")
     loose = _directly_in(folder, kind) if kind.are_files or not classes else []  # or a README.txt
     if loose or not classes:
         check_kind(folder, kind)
@@ -62,7 +95,20 @@ def read_class_folders(folder: Path, kind: Kind) -> dict[str, list[str]]:
         raise ValueError(
             f"no {noun}s in the class folder {', '.join(empty)}; add some, or remove the folder"
         )
+    _warn_of_a_class_that_holds_classes(classes)
     return groups
+
+
+def _warn_of_a_class_that_holds_classes(classes: list[Path]) -> None:
+    for path in _named_as_splits(classes):
+        names = [{inner.name for inner in subfolders(each)} for each in classes if each != path]
+        own = {inner.name for inner in subfolders(path)}
+        if any(len(own & other) > 1 for other in names):
+            warnings.warn(
+                f"{path} is taken for a class, but looks like a split; if its subfolders are the "
+                "classes, pass it alone",
+                stacklevel=3,
+            )
 
 
 def kind_in_folder(folder: Path) -> Kind | None:

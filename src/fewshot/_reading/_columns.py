@@ -3,13 +3,14 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fewshot._reading._answer_rows import from_cell
 from fewshot._reading._kinds import Kind
 from fewshot._reading._pictures import IMAGES
+from fewshot._reading._stray_quotes import check_for_swallowed_rows
 from fewshot._reading._table import Table, read_cells
 from fewshot._reading._texts import TEXTS
 
@@ -27,6 +28,8 @@ _HEADERS = {
         "intent choice labels labelname labeltext target tag topic sentiment",
     ],
 }
+_JSON_LIST = re.compile(r'\[(".*"|[\d, ]*)\]|\{".*\}')
+_LIST_OF_NAMES = re.compile(r"""\[['"].*['"], ?['"].*['"]\]""")
 
 
 class Row(NamedTuple):
@@ -72,8 +75,8 @@ def read_table(
         )
     if not table.rows:
         raise ValueError(f"{path} has no rows under its header; add one row per {kind.name}")
-    _check_for_swallowed_rows(table, item_at, label_at)
-    rows = []
+    check_for_swallowed_rows(table, item_at, label_at)
+    rows, distinct = [], _distinct(table.header)
     for line, cells in table.rows.items():
         place, item, label = f"{path}, line {line}", from_cell(cells[item_at]), ""
         if labelled:
@@ -84,16 +87,24 @@ def read_table(
             )
         if "\n" in label + item * kind.are_files:
             raise ValueError(f"{place} has a value that spans lines; check its quotes")
-        if table.separator is None and label.startswith(('["', "[]", '{"')):
+        if (_JSON_LIST if table.separator is None else _LIST_OF_NAMES).fullmatch(label):
             raise ValueError(f"{place} has {label[:80]} as its label; give each item one label")
         others = {
             name: cell
-            for i, (name, cell) in enumerate(zip(_distinct(table.header), cells, strict=True))
+            for i, (name, cell) in enumerate(zip(distinct, cells, strict=True))
             if i != item_at
         }
         item = _existing(item, base or path.parent, place) if kind.are_files else item
         rows.append(Row(item, _plain(from_cell(label)), place, others))
-    return list(_once_each(rows)) if kind.are_files else rows
+    return list(_once_each(rows)) if kind.are_files and labelled else rows
+
+
+def text_column(names: Collection[str]) -> str | None:
+    """Return the one of these keys that a table would take its texts from, or ``None``."""
+    for rank in _HEADERS["text"]:
+        if len(found := [name for name in names if _name(str(name)) in rank.split()]) == 1:
+            return found[0]
+    return None
 
 
 def _read(path: Path) -> Table:
@@ -130,10 +141,10 @@ def _column(table: Table, role: str) -> int | None:
 def _kind_in(table: Table) -> Kind:
     if not set(map(_name, table.header)) & set(" ".join(_HEADERS["text"]).split()):
         return IMAGES
-    path_at, first = _column(table, "path"), next(iter(table.rows.values()), None)
-    if path_at is None or first is None:
+    if (path_at := _column(table, "path")) is None:
         return TEXTS
-    return IMAGES if IMAGES.is_file(os.path.basename(first[path_at])) else TEXTS
+    names = (os.path.basename(cells[path_at]) for cells in table.rows.values())
+    return IMAGES if any(map(IMAGES.is_file, names)) else TEXTS
 
 
 def _one_hot_columns(table: Table, item_at: int | None) -> list[int]:
@@ -151,27 +162,6 @@ def _flagged(table: Table, cells: list[str], flags: list[int], place: str) -> st
     if len(labels) > 1:
         raise ValueError(f"{place} has a 1 under {' and '.join(labels)}; give each item one label")
     return labels[0] if labels else ""
-
-
-def _check_for_swallowed_rows(table: Table, item_at: int, label_at: int | None) -> None:
-    """Two stray quotes make valid CSV, with the rows between them inside one cell."""
-    if table.separator is None or len(table.header) == 1:
-        return
-    labels = {cells[label_at] for cells in table.rows.values()} if label_at is not None else ()
-
-    def is_row(cells: list[str]) -> bool:
-        return len(cells) == len(table.header) and (
-            IMAGES.is_file(os.path.basename(cells[item_at]))
-            or (label_at is not None and cells[label_at].strip() in labels)
-        )
-
-    for line, cells in table.rows.items():
-        parts = table.separator.join(cells).split("\n")
-        if len(parts) > 1 and all(is_row(part.split(table.separator)) for part in parts):
-            raise ValueError(
-                f"{table.path}, line {line} opens a quote that takes in the next {len(parts) - 1} "
-                'rows; check its quotes, and write one inside a quoted value as ""'
-            )
 
 
 def _existing(file: str, base: Path, place: str) -> str:

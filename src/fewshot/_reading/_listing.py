@@ -107,7 +107,9 @@ def _existing(source: PathLike) -> Path:
 
 
 def _file_row(path: str, kind: Kind, label: str = "") -> Row:
-    return Row(path if kind.are_files else read_text(path).strip(), label, path)
+    if kind.are_files:
+        return Row(path, label, path)
+    return Row(read_text(path).strip(), label, path, {"file": os.path.abspath(path)})
 
 
 def _named_file(path: str, kind: Kind) -> Row:

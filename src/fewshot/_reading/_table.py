@@ -4,15 +4,16 @@ import csv
 import io
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from fewshot._arguments import PathLike
 
-_JSON_LINES = (".jsonl", ".ndjson")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 1000  # rows
@@ -64,7 +65,28 @@ def read_cells(path: Path, merit: Callable[[list[str]], int]) -> Table:
         separator = _SEPARATORS[order]
         if lack == 0:  # nothing is known, so the caller can only list the columns
             return Table(path, next(_records(lines, separator, first))[2], {})
-        return _delimited(path, lines, separator, first)
+        return _delimited(path, lines, separator, _top(path, lines, separator, first, merit))
+
+
+def _top(
+    path: Path, lines: list[str], separator: str, best: int, merit: Callable[[list[str]], int]
+) -> int:
+    """Return the header's line. A row such as ``question,topic`` may only look like the header."""
+    *above, (_, _, header) = takewhile(lambda row: row[0] <= best, _records(lines, separator))
+
+    def is_like_the_rows(row: tuple[int, int, list[str]]) -> bool:
+        return len(row[2]) == len(header) and sum(map(bool, row[2])) >= min(2, len(header))
+
+    alike = list(takewhile(is_like_the_rows, reversed(above)))[::-1]
+    if alike and merit(alike[0][2]):
+        return alike[0][0]
+    if alike:
+        warnings.warn(
+            f"{path}, line {best} is taken for the header, so the rows above it are left out; if "
+            "they are data, put a header on top",
+            stacklevel=2,
+        )
+    return best
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from fewshot.classifiers._corrections import (
     Suspect,
     describe_row as describe_row,
     drop_rows as drop_rows,
+    inherit_suspects as inherit_suspects,
     known_sources as known_sources,
     rows_of as rows_of,
     twin_rows as twin_rows,

@@ -27,6 +27,7 @@ class ClassifierBase(ClassifierState):
         """Replace the memory by ``old`` and the examples. If that fails, nothing changes."""
         before = self._settings()
         try:
+            examples.labelled_like(old.classes if old else [])
             numbering = examples.numbering_after(self._numbering if old else ())
             device, inputs = self._device(), examples.loader.data
             if self.encoder is None and isinstance(inputs, Tensor) and not inputs.is_cpu:

@@ -40,19 +40,37 @@ class Suspect:
 
 def suspects_of(classifier: ClassifierBase) -> list[Suspect]:
     """List them, the largest gap first."""
-    memory, found = classifier._memory(), []
-    kind = kind_of(preprocess_of(classifier.encoder))
+    memory, found = classifier._memory(), {}
     for distances, rows in left_out(classifier):
-        own = memory.example_columns[rows]
         nearest, guesses = distances.min(1)
-        gaps = distances.gather(1, own[:, None])[:, 0] - nearest
-        for row, column, guess, gap in zip(
-            *(t[gaps > 0].tolist() for t in (rows, own, guesses, gaps)), strict=True
+        gaps = distances.gather(1, memory.example_columns[rows, None])[:, 0] - nearest
+        for row, guess, gap in zip(
+            *(t[gaps > 0].tolist() for t in (rows, guesses, gaps)), strict=True
         ):
-            labels = memory.classes[column], memory.classes[guess]
-            path, text = path_and_text(memory.name_of(row), kind)
-            found.append(Suspect(row, path, *labels, gap, text))
-    return sorted(found, key=lambda suspect: -suspect.gap)
+            found[row] = memory.classes[guess], gap
+    for row, source in enumerate(memory.sources[: len(memory.trials)]):
+        if (
+            source
+            and (doubt := classifier._doubts.get(source.digest))
+            and doubt[0] in memory.classes
+        ):
+            found[row] = doubt
+    kind, columns = kind_of(preprocess_of(classifier.encoder)), memory.example_columns.tolist()
+    suspects = []
+    for row, (looks_like, gap) in found.items():
+        path, text = path_and_text(memory.name_of(row), kind)
+        suspects.append(Suspect(row, path, memory.classes[columns[row]], looks_like, gap, text))
+    return sorted(suspects, key=lambda suspect: -suspect.gap)
+
+
+def inherit_suspects(tuned: ClassifierBase, frozen: ClassifierBase) -> None:
+    """Keep the doubts about files and texts from before tuning."""
+    sources = frozen._memory().sources
+    tuned._doubts = {
+        source.digest: (suspect.looks_like, suspect.gap)
+        for suspect in suspects_of(frozen)
+        if (source := sources[suspect.index])
+    }
 
 
 def known_sources(classifier: ClassifierBase) -> dict[str, tuple[str, Label]]:

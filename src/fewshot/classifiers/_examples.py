@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -62,6 +63,13 @@ class Examples:
         if self._sources is None and self.loader.names is not None:
             self._sources = [Source.of(name, self.kind) for name in self.loader.names]
         return self._sources
+
+    def labelled_like(self, classes: list[Label]) -> "Examples":
+        """Read a folder's or table's labels as integers, if they and ``classes`` are those."""
+        written = self.labels if self.places and classes and isinstance(classes[0], int) else None
+        if written and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", str(each)) for each in written):
+            self.labels = [int(each) for each in written]
+        return self
 
     def only(self, positions: list[int]) -> "Examples":
         """Return some of the items. They must have been given with their labels."""

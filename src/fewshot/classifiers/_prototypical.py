@@ -217,7 +217,7 @@ class PrototypicalClassifier(ClassifierBase):
         check_keep(keep)
         if inputs is not None:
             examples = Examples(inputs, labels, self.encoder, batch_size, collate_fn, progress)
-            examples.numbering_after(self._numbering)
+            examples.labelled_like(self.classes).numbering_after(self._numbering)
             measured = examples.paired(self._measured(examples.loader))
             parts = ((distances, self._columns(names)) for distances, names in measured)
         outside = None

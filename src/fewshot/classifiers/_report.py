@@ -41,7 +41,7 @@ class Report:
 def report_on(classifier: ClassifierBase, examples: Examples) -> Report:
     """Answer every example, and count."""
     head, files = classifier._head(), examples.loader.names
-    examples.numbering_after(classifier._numbering)
+    examples.labelled_like(classifier.classes).numbering_after(classifier._numbering)
     pairs: Counter[tuple[Label, Label]] = Counter()
     mistakes, n = [], 0
     for rows, labels in examples.paired(embedded_in_eval_mode(classifier, examples.loader)):
@@ -64,7 +64,7 @@ def report_on(classifier: ClassifierBase, examples: Examples) -> Report:
 
 def accuracy_on(classifier: ClassifierBase, examples: Examples) -> float:
     """Return the share of examples whose nearest class is their label, and nothing slower."""
-    examples.numbering_after(classifier._numbering)
+    examples.labelled_like(classifier.classes).numbering_after(classifier._numbering)
     n_right = n_examples = 0
     with in_mode(classifier, training=False):
         for distances, labels in examples.paired(classifier._measured(examples.loader)):

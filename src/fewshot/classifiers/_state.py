@@ -1,7 +1,8 @@
 """A classifier's state, as buffers and plain settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from types import MappingProxyType
 from typing import Any, TypedDict
 
 import torch
@@ -38,6 +39,7 @@ class Settings(TypedDict):
     sources: NotRequired[list[list[str] | None]]
     unkept: NotRequired[list[tuple[list[str], Label]]]
     trials: NotRequired[list[Trial]]
+    doubts: NotRequired[dict[str, tuple[Label, float]]]
     numbering: NotRequired[list[tuple[int, str]]]
     label_words: NotRequired[bool]
     fallback_scale: NotRequired[float]
@@ -48,7 +50,8 @@ class ClassifierState(nn.Module):
 
     ``_numbering`` has the names that a data set gave its class numbers. With ``_label_words``,
     labels serve as examples too. With a ``_fallback_scale``, the head was not the user's choice,
-    and past its limit gives way to prototypes with that scale.
+    and past its limit gives way to prototypes with that scale. ``_doubts`` has, by digest, the
+    class and gap of each suspect before tuning, which teaches the encoder wrong labels too.
     """
 
     prototypes: Tensor
@@ -58,6 +61,7 @@ class ClassifierState(nn.Module):
     _sources: Sequence[Source | None] = ()
     _unkept: Sequence[tuple[Source, Label]] = ()
     _trials: Sequence[Trial] = ()
+    _doubts: Mapping[str, tuple[Label, float]] = MappingProxyType({})
     _numbering: Sequence[tuple[int, str]] = ()
     _label_words = False
     _fallback_scale: float | None = None
@@ -95,7 +99,7 @@ class ClassifierState(nn.Module):
             settings["sources"] = [list(source) if source else None for source in self._sources]
             settings["unkept"] = [(list(source), label) for source, label in self._unkept]
         if self._trials:
-            settings["trials"] = list(self._trials)
+            settings["trials"], settings["doubts"] = list(self._trials), dict(self._doubts)
         if self._numbering:
             settings["numbering"] = list(self._numbering)
         if self._label_words:
@@ -113,6 +117,7 @@ class ClassifierState(nn.Module):
         self._sources = [Source(*each) if each else None for each in settings.get("sources", ())]
         self._unkept = [(Source(*each), label) for each, label in settings.get("unkept", ())]
         self._trials, self._numbering = settings.get("trials", ()), settings.get("numbering", ())
+        self._doubts = settings.get("doubts", {})
         self._label_words = settings.get("label_words", False)
         self._fallback_scale = settings.get("fallback_scale")
         if not isinstance(self.scale, nn.Parameter):

@@ -27,7 +27,7 @@ def open_model(path: PathLike, device: str) -> tuple[PrototypicalClassifier, Kin
 def fit(arguments: Namespace) -> None:
     """Make a classifier, or change one."""
     _check_flags(arguments)
-    splits = {} if arguments.remove else splits_in(Path(arguments.examples).expanduser())
+    splits = None if arguments.remove else splits_in(Path(arguments.examples).expanduser())
     with locked_file(arguments.out):
         classifier = _changed(arguments) if arguments.add or arguments.remove else _new(arguments)
         if arguments.outsiders:
@@ -40,10 +40,10 @@ def fit(arguments: Namespace) -> None:
                 raise ValueError(f"{error}. The model is saved, without --outsiders") from None
         classifier.save(arguments.out)
     if splits:
-        print(f"Learned from {printable(splits.pop('train'))}")
+        print(f"Learned from {printable(splits.train)}")
     print_fitted(classifier)
     print(f"Saved {printable(arguments.out)}")
-    for folder in splits.values():
+    for folder in splits.held_out if splits else ():
         try:
             print_accuracy(classifier.report(folder, progress=True), f"{printable(folder)}: ")
         except (OSError, ValueError) as error:  # a competition's test images have no labels
@@ -51,6 +51,8 @@ def fit(arguments: Namespace) -> None:
 
 
 def _check_flags(arguments: Namespace) -> None:
+    if arguments.out.lower().endswith(".onnx"):
+        raise ValueError("fit does not write ONNX; end --out in .pt, and then run fewshot export")
     if arguments.relabel and not arguments.add:
         raise ValueError("--relabel changes the labels in a model, so it needs --add")
     if arguments.remove and (arguments.add or arguments.keep):

@@ -27,7 +27,7 @@ def predict(arguments: Namespace) -> None:
     if arguments.sheet:
         from fewshot.cli._sheets import check_sheet
 
-        check_sheet(arguments.sheet, kind, [arguments.model, *(row.item for row in rows)])
+        check_sheet(arguments.sheet, kind, [arguments.model, *(row.item for row in rows)], model)
     reject = arguments.reject or arguments.keep is not None
     if len(model.classes) == 1 and not (reject or arguments.csv):
         warnings.warn("with one class, every input gets it; pass --reject or --csv", stacklevel=1)

@@ -59,11 +59,13 @@ def evaluate_model(arguments: Namespace) -> None:
             raise ValueError(f"--{flag} is for measuring an encoder; a model is tested as it is")
     classifier = PrototypicalClassifier.load(arguments.encoder).to(device_named(arguments.device))
     kind, data = kind_read_by(classifier.encoder), Path(arguments.data).expanduser()
-    if held_out := [path for name, path in splits_in(data).items() if name != "train"]:
-        raise ValueError(f"{data} holds splits, not classes; pass one, such as {held_out[-1]}")
+    if splits := splits_in(data):
+        raise ValueError(
+            f"{data} holds splits, not classes; pass one, such as {splits.held_out[-1]}"
+        )
     if arguments.sheet:
         files = [row.item for row in labelled_rows(data, kind)]
-        check_sheet(arguments.sheet, kind, [arguments.encoder, *files])
+        check_sheet(arguments.sheet, kind, [arguments.encoder, *files], classifier)
     report = classifier.report(data, progress=True)
     if arguments.json:
         mistakes = [asdict(answer) | {"truth": label} for label, answer in report.mistakes]

@@ -11,23 +11,25 @@ from fewshot import plots
 from fewshot._arguments import Label, require
 from fewshot._reading import IMAGES, Kind
 from fewshot._storage import check_writable, write_atomically
-from fewshot.classifiers import Answer
+from fewshot.classifiers import Answer, PrototypicalClassifier, known_sources
 from fewshot.cli._text import printable
 
 _MAX_IMAGES = 100
 _MAX_MISTAKES = 24  # which the sheet lays out in six columns, so that pairs stay together
 
 
-def check_sheet(sheet: str, kind: Kind, inputs: Iterable[str]) -> None:
+def check_sheet(sheet: str, kind: Kind, inputs: Iterable[str], model: object) -> None:
     """Refuse, before the work, a sheet that could not be saved or would replace an input."""
     if kind is not IMAGES:
         raise ValueError(f"--sheet draws images, and this model reads {kind.name}s; use --csv")
     formats = require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
-    target = check_writable(sheet)
+    target = check_writable(_with_suffix(sheet))
+    if isinstance(model, PrototypicalClassifier):
+        inputs = [*inputs, *(path for path, _ in known_sources(model).values())]
     if _format_of(sheet) not in formats:
         raise ValueError(f"--sheet cannot be saved as {sheet}; end its name in .png, .jpg or .pdf")
     if target.exists() and any(os.path.exists(p) and target.samefile(p) for p in inputs):
-        raise ValueError(f"--sheet would replace the input {sheet}; give it another name")
+        raise ValueError(f"--sheet would replace the input {target}; give it another name")
 
 
 def save_answers(answers: list[Answer], sheet: str) -> None:
@@ -66,7 +68,11 @@ def save_mistakes(mistakes: list[tuple[Label, Answer]], sheet: str) -> None:
 
 def _save(images: Sequence[str | Image.Image], captions: list[str], sheet: str) -> None:
     plots.contact_sheet(images, captions).savefig(buffer := io.BytesIO(), format=_format_of(sheet))
-    write_atomically(sheet if os.path.splitext(sheet)[1] else f"{sheet}.png", buffer.getbuffer())
+    write_atomically(_with_suffix(sheet), buffer.getbuffer())
+
+
+def _with_suffix(sheet: str) -> str:
+    return sheet if os.path.splitext(sheet)[1] or sheet.endswith(("/", os.sep)) else f"{sheet}.png"
 
 
 def _format_of(sheet: str) -> str:

@@ -57,6 +57,10 @@ class SentenceFiles:
         for module in list(read("modules.json"))[1:]:
             kind, folder = module["type"].rpartition(".")[2], module["path"]
             config = {} if kind == "Normalize" else read(folder, "config.json")
+            if kind in ("Pooling", "Dense") and not config:
+                raise ValueError(
+                    f"{name} lacks {folder}/config.json; get a whole copy of the model"
+                )
             if kind == "Pooling":
                 named = [mode for key, mode in _POOLINGS.items() if config.get(key)]
                 modes = config.get("pooling_mode") or named or ["mean"]

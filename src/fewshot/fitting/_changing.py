@@ -7,7 +7,7 @@ from typing import Any
 
 from fewshot._arguments import PathLike
 from fewshot._inputs import batch_size_for, check_readable, kind_read_by, preprocess_of
-from fewshot._reading import UnreadableFile, holds_items, rows_in
+from fewshot._reading import TEXTS, UnreadableFile, holds_items, read_text, rows_in
 from fewshot.classifiers import (
     Examples,
     PrototypicalClassifier,
@@ -56,12 +56,14 @@ def remove(
             those.
     """
     kind, items = kind_read_by(classifier.encoder), []
-    known = [name for name, _ in known_sources(classifier).values()] * kind.are_files
+    known = [name for name, _ in known_sources(classifier).values()]
     for each in [examples] if isinstance(examples, str | os.PathLike) else examples:
         path = os.path.expanduser(each)
         inside = os.path.join(os.path.abspath(path), "")
-        if fitted := [name for name in known if name.startswith(inside)]:
+        if kind.are_files and (fitted := [name for name in known if name.startswith(inside)]):
             items += fitted
+        elif not kind.are_files and (whole := _text_of_file(path)) in known:
+            items.append(whole)
         elif holds_items(path) and os.path.exists(path):
             items += [row.item for row in rows_in([path], kind)]
         else:
@@ -75,7 +77,8 @@ def listed(
 ) -> Examples:
     """List examples as this classifier's encoder reads them."""
     encoder = classifier.encoder
-    return Examples(inputs, labels, encoder, batch_size_for(encoder), None, progress)
+    examples = Examples(inputs, labels, encoder, batch_size_for(encoder), None, progress)
+    return examples.labelled_like(classifier.classes)
 
 
 def learn_new(classifier: PrototypicalClassifier, given: Examples, relabel: bool) -> Sifted:
@@ -111,6 +114,15 @@ def calibrated(classifier: PrototypicalClassifier, keep: float) -> PrototypicalC
             stacklevel=3,
         )
     return classifier.calibrate(keep=keep) if leave_one_out_possible(classifier) else classifier
+
+
+def _text_of_file(path: str) -> str:
+    """In a folder per class, a whole file is one example."""
+    return (
+        read_text(path).strip()
+        if TEXTS.is_file(os.path.basename(path)) and os.path.isfile(path)
+        else ""
+    )
 
 
 def _keep_of(classifier: PrototypicalClassifier) -> float:

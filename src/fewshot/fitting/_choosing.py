@@ -11,7 +11,15 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fewshot._inputs import Loader, as_items, first_input, label_keys, preprocess_of, raw_input
+from fewshot._inputs import (
+    Loader,
+    as_items,
+    first_input,
+    label_keys,
+    preprocess_of,
+    raw_input,
+    selection,
+)
 from fewshot._reading import (
     IMAGES,
     OTHER_FORMATS,
@@ -27,12 +35,15 @@ _DEFAULT_ENCODERS = {
     "image": "facebook/dinov2-small",
     "text": "sentence-transformers/all-MiniLM-L6-v2",
 }
+_LOOKED_AT = 15  # strings, since a text too may end in ".png"
 
 
 def training_part(examples: Any) -> Any:
     """Of a folder of splits, return the one to learn from."""
-    if isinstance(examples, str | os.PathLike):
-        return splits_in(Path(examples).expanduser()).get("train", examples)
+    if isinstance(examples, str | os.PathLike) and (
+        splits := splits_in(Path(examples).expanduser())
+    ):
+        return splits.train or examples
     return examples
 
 
@@ -51,11 +62,15 @@ def default_encoder(examples: Any) -> str | None:
         raise ValueError("there are no examples to fit; pass at least one")
     if (hasattr(examples, "ndim") or isinstance(examples, list)) and _is_row(items[0]):
         return None
-    first = first_input(items)
-    is_text = isinstance(first, str) and not (
-        os.path.isfile(first) or Path(first).suffix.lower() in {*IMAGES.suffixes, *OTHER_FORMATS}
-    )
-    return _DEFAULT_ENCODERS["text" if is_text else "image"]
+    if not isinstance(first_input(items), str):
+        return _DEFAULT_ENCODERS["image"]
+    firsts = [first_input(selection(items, [i])) for i in range(min(len(items), _LOOKED_AT))]
+    n_texts = sum(isinstance(each, str) and not _names_a_file(each) for each in firsts)
+    return _DEFAULT_ENCODERS["text" if 2 * n_texts > len(firsts) else "image"]
+
+
+def _names_a_file(text: str) -> bool:
+    return os.path.isfile(text) or Path(text).suffix.lower() in {*IMAGES.suffixes, *OTHER_FORMATS}
 
 
 def _is_row(item: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fewshot._arguments import Label
 from fewshot._inputs import preprocess_of
-from fewshot._reading import IMAGES, kind_of
+from fewshot._reading import IMAGES, Kind, kind_of
 from fewshot.classifiers import Examples, PrototypicalClassifier, describe_row, drop_rows, twin_rows
 
 _NAMED = 10
@@ -30,12 +30,19 @@ def sift(given: Examples, known: dict[str, tuple[str, Label]], relabel: bool) ->
     ]
     new, relabelled, n_repeats, clashes = [], [], 0, []
     seen: dict[str, tuple[str, Label]] = {}
+    wordings = {_wording(name, label, given.kind) for name, label in known.values()}
     for i, ((name, digest), label) in enumerate(zip(sources, given.labels, strict=True)):
         if not name.strip():
             raise ValueError(f"{places[i]} is empty; fill it in or leave it out")
+        if not (given.kind.are_files or str(label).strip()):
+            raise ValueError(f"{places[i]} has no label; fill it in or leave it out")
         first, first_label = seen.get(digest) or known.get(digest) or (None, label)
         replacing = relabel and first_label != label and digest not in seen
-        if first is None or replacing:
+        wording = _wording(name, label, given.kind)
+        if first is None and wording and wording in wordings:
+            n_repeats += 1
+        elif first is None or replacing:
+            wordings.add(wording)
             seen[digest] = places[i], label
             new.append(i)
             relabelled += [name] * replacing
@@ -46,6 +53,11 @@ def sift(given: Examples, known: dict[str, tuple[str, Label]], relabel: bool) ->
             clashes.append(f"{places[i]} ({label!r}) is {first[:300]} ({first_label!r})")
     noun = "file" if given.kind.are_files else given.kind.name
     return Sifted(given.only(new), relabelled, _notes(noun, n_repeats, clashes))
+
+
+def _wording(name: str, label: Label, kind: Kind) -> tuple[str, Label] | None:
+    """Within a class, texts that differ only in case or spacing are one."""
+    return None if kind.are_files else (" ".join(name.casefold().split()), label)
 
 
 def drop_twins(classifier: PrototypicalClassifier) -> list[str]:

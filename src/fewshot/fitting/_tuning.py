@@ -16,6 +16,7 @@ from fewshot.classifiers import (
     Examples,
     PrototypicalClassifier,
     Trial,
+    inherit_suspects,
     kept_columns,
     learn,
     mark_tuned,
@@ -80,6 +81,7 @@ def tuned(
             trials |= trials_of(trial_run, _in_fold(kept_columns(trial_run), fold))
             del trial_run
     mark_tuned(final := fitted(torch.ones_like(codes, dtype=torch.bool)), trials)
+    inherit_suspects(final, frozen)
     drop_twins(final)
     return final
 
