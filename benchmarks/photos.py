@@ -143,9 +143,9 @@ def solving(domains, seconds_per_image):
     print(f"{n * seconds_per_image:.0f} s to embed")
 
 
-def tuning(folder):
+def tuning(folder, seed):
     """Fit 20 random images of each class, and test on 60 others."""
-    files, rng = ImageFolder(folder, None), np.random.default_rng(0)
+    files, rng = ImageFolder(folder, None), np.random.default_rng(seed)
     paths, targets = np.array(files.paths), np.array(files.targets)
     chosen = np.stack([rng.permutation(paths[targets == c])[:80] for c in np.unique(targets)])
     examples, queries = (
@@ -171,9 +171,10 @@ if __name__ == "__main__":
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--cache", type=Path, help="a file to keep the embeddings in")
     parser.add_argument("--tune", metavar="DOMAIN")
+    parser.add_argument("--seed", type=int, default=0, help="which images --tune draws")
     arguments = parser.parse_args()
     if arguments.tune:
-        raise SystemExit(tuning(Path(arguments.data, arguments.tune)))
+        raise SystemExit(tuning(Path(arguments.data, arguments.tune), arguments.seed))
     if arguments.cache and arguments.cache.exists():
         domains, seconds_per_image = torch.load(arguments.cache)
     else:

@@ -132,3 +132,18 @@ def test_embed_does_not_move_an_encoder_that_is_already_there():
     encoder = nn.Linear(2, 2)
     encoder._apply = None  # every move goes through this, and reallocates an RNN on CUDA
     assert embed(encoder, torch.ones(3, 2), device="cpu").shape == (3, 2)
+
+
+@pytest.mark.parametrize("offset", [0, 1000, 100_000])
+def test_the_default_head_ranks_as_exact_distances_do_far_from_zero(offset):
+    rows, labels = clusters(n_features=64, spread=3)
+    rows, sizes = rows + offset, {"n_way": 5, "n_support": 2, "n_query": 5, "n_episodes": 200}
+
+    def exact(support, weights, query):
+        centres = weights.mT @ support / 2
+        return -(query[:, :, None] - centres[:, None]).square().sum(-1)
+
+    expected = evaluate(rows.double(), labels, **sizes, head=exact)
+    differences = (evaluate(rows, labels, **sizes) - expected).per_episode
+    assert 0.4 < expected.accuracy < 0.95
+    assert differences.abs().mean() <= 1e-7 * offset

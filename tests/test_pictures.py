@@ -195,3 +195,11 @@ def test_a_few_bright_spots_set_the_scale():
 
 def test_dim_16_bit_data_in_32_bits_keeps_its_scale():
     assert seen(Image.fromarray(np.full((64, 64), 40 * 257, np.int32))).max() == 40
+
+
+@pytest.mark.parametrize("n_cores", [1, 1000])
+def test_files_keep_their_order_with_or_without_a_spare_core(n_cores, photos, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: n_cores)
+    paths, encoder = sorted(photos("photos", {"a": (9, 9, 9)}, n=7).glob("*/*")), flat_encoder()
+    expected = encoder(torch.stack([encoder.preprocess(path) for path in paths]))
+    assert torch.equal(fewshot.embed(encoder, paths, batch_size=2), expected)

@@ -63,7 +63,9 @@ class Collator:
     def fetch_each(self, batches: Iterable[Sequence[int]]) -> Iterator[list[Any]]:
         """Like :meth:`fetch`, for batch after batch. Files are read a batch ahead."""
         if self._parallel:
-            return read_ahead(self._fetch, batches, torch.get_num_threads())
+            n_threads = torch.get_num_threads()
+            busy = n_threads >= (os.cpu_count() or 1) and not torch.cuda.is_initialized()
+            return read_ahead(self._fetch, batches, n_threads, cores_are_busy=busy)
         return ([self._fetch(index) for index in indices] for indices in batches)
 
     def stack(self, items: list[Any]) -> Any:

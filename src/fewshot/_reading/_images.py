@@ -38,11 +38,11 @@ def read_image(
 ) -> Image.Image:
     """Decode an image file to upright sRGB, or raise an error that names it.
 
-    A large JPEG is decoded at a reduced size, which is at least twice the ``needed`` side.
+    A large JPEG is decoded at a reduced size, which is at least 1.5 times the ``needed`` side.
     """
     with _opened(source) as image:
         if needed and image.width * image.height > _REDUCE_FROM:
-            image.draft(None, (2 * needed, 2 * needed))
+            image.draft(None, (needed * 3 // 2,) * 2)
         return as_seen(image, white)
 
 

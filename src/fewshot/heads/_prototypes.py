@@ -43,6 +43,16 @@ def prototypes(
     return -scale * NearestMean.fit(support, weights).distances(query)
 
 
+def rank_prototypes(support: Tensor, weights: Tensor, query: Tensor) -> Tensor:
+    """Return scores that order each query's classes as :func:`prototypes` does.
+
+    Leaving out the term that all of a query's logits share, it reads the queries once, not thrice.
+    """
+    means = NearestMean.fit(support, weights)
+    halfway = means.origin + means.centres / 2
+    return (means.centres @ query.mT - (means.centres * halfway).sum(-1, keepdim=True)).mT
+
+
 @dataclass(frozen=True)
 class NearestMean:
     """Class means, found once, as offsets from an origin among them: that keeps distances exact."""
