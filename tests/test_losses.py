@@ -92,3 +92,17 @@ def test_no_tensor_has_queries_times_classes_times_features():
 def test_bad_input_is_named(rows, targets, message):
     with pytest.raises((ValueError, TypeError), match=message):
         prototypical_loss(rows, targets, 1)
+
+
+def test_far_classes_leave_no_subnormal_gradients():
+    rows = torch.tensor([[0.0], [-3.0], [9.5], [0.0], [0.0], [9.5]], requires_grad=True)
+    targets = torch.tensor([0, 1, 2] * 2)
+    loss = prototypical_loss(rows, targets, 1).loss
+    assert loss.item() == pytest.approx(looped_loss(rows, targets, 1)[0].item())
+    (gradient,) = torch.autograd.grad(loss, rows)
+    assert ((gradient == 0) | (gradient.abs() > torch.finfo().tiny)).all()
+
+
+def test_a_true_class_counts_however_far_it_is():
+    rows = torch.tensor([[0.0], [20.0], [20.0], [20.0]])
+    assert prototypical_loss(rows, torch.tensor([0, 1, 0, 1]), 1).loss.item() == 200

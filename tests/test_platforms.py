@@ -15,7 +15,8 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 for folded in (True, False):
     encoder = Conv4Encoder(1)
     encoder.blocks[0][1].momentum = 0.1 if folded else None
-    torch.nn.parallel.DistributedDataParallel(encoder)(torch.rand(4, 1, 16, 16)).sum().backward()
+    model = torch.nn.parallel.DistributedDataParallel(encoder)  # which must outlive backward
+    model(torch.rand(4, 1, 16, 16)).sum().backward()
 """
 
 

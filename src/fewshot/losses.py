@@ -20,6 +20,8 @@ from fewshot._core import (
 
 __all__ = ["LossOutput", "prototypical_loss"]
 
+_NEGLIGIBLE = 50.0  # a probability of 2e-22 times the best
+
 
 class LossOutput(NamedTuple):
     """The mean loss and the share of right answers over the queries, as 0-d tensors."""
@@ -71,7 +73,20 @@ def prototypical_loss(
         rows = rows - rows[: n_way * n_support].detach().mean(0)
         support, query = rows.split([n_way * n_support, len(answers)])
         centres = support.unflatten(0, (n_way, n_support)).mean(1)
-        return LossOutput(*loss_and_accuracy(scale * closeness(query, centres), answers))
+        logits = _without_negligible(scale * closeness(query, centres), answers)
+        return LossOutput(*loss_and_accuracy(logits, answers))
+
+
+def _without_negligible(logits: Tensor, answers: Tensor) -> Tensor:
+    """Rule out wrong classes that are far too unlikely to count, even in float64.
+
+    Their gradients would be subnormal numbers, which Intel's CPUs multiply many times more slowly.
+    """
+    if not logits.is_cpu:
+        return logits
+    values = logits.detach()
+    negligible = values < values.amax(1, keepdim=True) - _NEGLIGIBLE
+    return logits.masked_fill(negligible.scatter(1, answers[:, None], False), -torch.inf)
 
 
 def _group(targets: Tensor, n_support: int) -> tuple[int, Tensor, Tensor]:
