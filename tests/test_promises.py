@@ -18,7 +18,16 @@ from helpers import need_onnx_export, python
 from torch.utils.data import TensorDataset
 
 import fewshot
-from fewshot import PrototypicalClassifier, TrainConfig, datasets, evaluate, heads, recipes, train
+from fewshot import (
+    PrototypicalClassifier,
+    TrainConfig,
+    datasets,
+    evaluate,
+    heads,
+    recipes,
+    runtime,
+    train,
+)
 from fewshot._storage import RunFolder, _formats
 from fewshot.cli._parser import build_parser
 from fewshot.encoders import load_encoder
@@ -102,7 +111,7 @@ def test_importing_loads_neither_torchvision_nor_an_extra():
     } & set(loaded)
 
 
-# The files in format-1/ were written by the release that introduced the format. Never rewrite them.
+# The files in format-*/ were written by the release that introduced the format. Never rewrite them.
 STORED = HERE / "format-1"
 IMAGES = torch.arange(8 * 3 * 16 * 16).view(8, 3, 16, 16).sqrt().mul(3).sin()
 STOPPED = TrainConfig(n_way=2, n_support=1, n_query=1, n_episodes=4)
@@ -139,6 +148,22 @@ def test_a_stored_kernel_ridge_model_opens_whole():
     answer = next(classifier.answers(IMAGES[7:]))
     assert answer.nearest_example == "/photos/3.png"
     assert classifier.calibrate(keep=0.8).calibration.threshold == pytest.approx(1.42675, rel=2e-3)
+
+
+def test_a_stored_tuned_text_model_and_its_export_open_whole():
+    classifier = PrototypicalClassifier.load(HERE / "format-2/tuned_text.pt")
+    exported, texts = runtime.load(HERE / "format-2/tuned_text.onnx"), ["card loan card"]
+    assert classifier.distances(texts)[0].tolist() == pytest.approx([0.7411, 3.2667], rel=2e-3)
+    for model in (classifier, exported):
+        assert model.predict_proba(texts)[0].tolist() == pytest.approx([0.8019, 0.1981], rel=2e-3)
+    assert next(classifier.answers(["card card a"])).nearest_example == "card card a"
+    assert classifier.calibrate(keep=0.8).calibration.threshold == pytest.approx(1.0911, rel=2e-3)
+
+
+def test_a_stored_encoder_keeps_its_white():
+    encoder = load_encoder(HERE / "format-2/run")
+    assert (encoder.preprocess.white, encoder.smooth) == (4095, 2)
+    assert encoder(IMAGES[7:])[0].tolist() == pytest.approx([-0.2980, 0.9546], rel=2e-3)
 
 
 def test_a_stored_run_opens_and_resumes(tmp_path):
