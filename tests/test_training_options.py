@@ -221,3 +221,15 @@ def test_standardized_equals_the_formula_and_survives_saving(tmp_path):
     for into in (None, Conv4Encoder(1, 4, 4), Standardized(Conv4Encoder(1, 4, 4))):
         loaded = PrototypicalClassifier.load(tmp_path / "m.pt", into)
         assert torch.equal(loaded.distances(images), classifier.distances(images))
+
+
+def test_the_mirror_image_is_added_and_that_is_stored(tmp_path):
+    images, body = torch.rand(8, 1, 32, 32), Conv4Encoder(1, 4, 4)
+    config = replace(job.CONFIG, n_way=2, n_support=1, n_query=1, n_episodes=1)
+    data = torch.utils.data.TensorDataset(images, torch.arange(8) % 2)
+    train(Standardized(body, add_mirror=True), data, config, out=tmp_path)
+    maps = (embed(body, images) + embed(body, images.flip(3))).view(8, 4, 4)
+    maps = maps - maps.mean(0)
+    rows = (maps / maps.square().mean((0, 2), keepdim=True).sqrt()).flatten(1)
+    expected = rows / rows.norm(dim=1, keepdim=True)
+    torch.testing.assert_close(embed(load_encoder(tmp_path), images), expected, atol=1e-4, rtol=0)

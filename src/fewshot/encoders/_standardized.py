@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from fewshot._arguments import check_numbers
-from fewshot._core import device_of, encode, fit_buffers, in_mode, unit, widen
+from fewshot._core import (
+    check_images,
+    device_of,
+    encode,
+    fit_buffers,
+    in_mode,
+    only_column,
+    unit,
+    widen,
+)
 from fewshot._inputs import CollateFn, Loader
 from fewshot.encoders._contract import Wrapper
 from fewshot.encoders._conv4 import as_maps
@@ -28,6 +37,8 @@ class Standardized(Wrapper):
         encoder: Any module that maps a batch to ``(B, D)``. Its contract is this one's.
         smooth: First add this many times the 3 x 3 average to Conv-4's map, which makes the
             embedding care less where in the picture a thing is.
+        add_mirror: Before that, add the embedding of the image's mirror image, so that left and
+            right make no difference. Embedding then takes twice as long.
 
     Example:
         >>> encoder = Standardized(nn.Identity()).fit(torch.tensor([[1.0, 10.0], [3.0, 50.0]]))
@@ -38,12 +49,15 @@ class Standardized(Wrapper):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, encoder: nn.Module, *, smooth: float = 0.0) -> None:
+    def __init__(
+        self, encoder: nn.Module, *, smooth: float = 0.0, add_mirror: bool = False
+    ) -> None:
         super().__init__()
         check_numbers(smooth=smooth)
         if smooth < 0:
             raise ValueError(f"smooth must be at least 0, got {smooth}")
         self.encoder, self.smooth, self.training = encoder, float(smooth), encoder.training
+        self.add_mirror = bool(add_mirror)
         self.register_buffer("mean", torch.zeros((), device=device_of(encoder)))
         self.register_buffer("std", torch.ones((), device=device_of(encoder)))
 
@@ -78,7 +92,11 @@ class Standardized(Wrapper):
         return unit(((maps - self.mean) / self.std).flatten(1))
 
     def _maps(self, inputs: Any) -> Tensor:
-        maps = as_maps(self.encoder, inputs, widen(encode(self.encoder, inputs)))
+        rows = widen(encode(self.encoder, inputs))
+        if self.add_mirror:
+            check_images(images := only_column(inputs), None)
+            rows = rows + encode(self.encoder, images.flip(3))
+        maps = as_maps(self.encoder, inputs, rows)
         if self.smooth:
             return maps + self.smooth * F.avg_pool2d(maps, 3, stride=1, padding=1)
         return maps

@@ -54,7 +54,7 @@ def pack(encoder: nn.Module, weights: Weights | None = None) -> StoredEncoder:
         statistics = {name: weights.pop(name) for name in ("mean", "std")}
         inner = pack(encoder.encoder, {k.removeprefix("encoder."): v for k, v in weights.items()})
         kind, weights = "standardized", statistics
-        arguments = {"encoder": inner, "smooth": encoder.smooth}
+        arguments = {"encoder": inner, "smooth": encoder.smooth, "add_mirror": encoder.add_mirror}
     elif isinstance(encoder, BuiltIn) and type(encoder) in KINDS.values():  # and no subclass
         arguments, weights = encoder._describe(weights)
         kind = None if arguments is None else encoder._kind
@@ -73,7 +73,7 @@ def unpack(stored: StoredEncoder, source: PathLike, into: nn.Module | None) -> n
     if kind == "standardized":  # ``into`` may be a whole one, or the module inside it
         inner = unpack(arguments["encoder"], source, None if into is None else body_of(into))
         wrapper = into if isinstance(into, Standardized) else Standardized(inner)
-        wrapper.smooth = arguments["smooth"]
+        wrapper.smooth, wrapper.add_mirror = arguments["smooth"], arguments.get("add_mirror", False)
         wrapper.load_state_dict(weights, strict=False)
         return wrapper
     if kind not in KINDS and into is None:

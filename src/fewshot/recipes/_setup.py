@@ -43,7 +43,7 @@ def set_up(
                 training.preprocess.channels, **recipe.encoder_options
             )
     if recipe.standardize:
-        encoder = Standardized(body_of(encoder), smooth=recipe.smooth)
+        encoder = Standardized(body_of(encoder), smooth=recipe.smooth, add_mirror=recipe.add_mirror)
     return recipe, encoder, splits
 
 

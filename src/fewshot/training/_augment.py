@@ -43,8 +43,9 @@ class Augment:
         shape = list(images.shape)
         if size is not None:
             shape[2:] = _scaled(images, size)
-            # Sampling skips pixels, so first go smoothly to where the mean crop has this size.
-            between = _scaled(images, size * 2 / (1 + self.zoom))
+            # Sampling skips pixels, so first go smoothly to where the mean crop has twice this
+            # size. Going further would blur twice, and test images are sharp.
+            between = _scaled(images, size if self.zoom == 1 else size * 4 / (1 + self.zoom))
             if self.zoom == 1 or between[0] < images.shape[2]:
                 images = F.interpolate(images, between, mode="bilinear", antialias=True)
 
