@@ -63,6 +63,7 @@ def test_scale_and_normalize_reach_the_model_that_fit_makes(cli, photos):
     examples = photos("examples", {"c": (200, 0, 0), "d": (0, 0, 200)}, n=1)
     cli("fit", examples, "--encoder", "run", "--out", "m.pt", "--head", "prototypes")
     encoder = load_encoder("run")
+    encoder.preprocess = replace(encoder.preprocess, keep_aspect=False)  # fit sees whole pictures
     centres, rows = (
         F.normalize(embed(encoder, sorted(f.glob("*/*.png")))) for f in (examples, folder)
     )
@@ -225,6 +226,7 @@ def test_standardized_equals_the_formula_and_survives_saving(tmp_path):
 
 def test_the_mirror_image_is_added_and_that_is_stored(tmp_path):
     images, body = torch.rand(8, 1, 32, 32), Conv4Encoder(1, 4, 4)
+    torch.nn.init.ones_(body.blocks[3][1].bias)  # so that no channel is dead
     config = replace(job.CONFIG, n_way=2, n_support=1, n_query=1, n_episodes=1)
     data = torch.utils.data.TensorDataset(images, torch.arange(8) % 2)
     train(Standardized(body, add_mirror=True), data, config, out=tmp_path)
