@@ -61,7 +61,7 @@ class Collator:
         return items
 
     def fetch_each(self, batches: Iterable[Sequence[int]]) -> Iterator[list[Any]]:
-        """Like :meth:`fetch`, for batch after batch. Files are read a batch ahead."""
+        """Like :meth:`fetch`, for batch after batch. With a spare core, files are read ahead."""
         if self._parallel:
             n_threads = torch.get_num_threads()
             busy = n_threads >= (os.cpu_count() or 1) and not torch.cuda.is_initialized()
