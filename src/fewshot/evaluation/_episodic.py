@@ -21,7 +21,7 @@ from fewshot._core import (
     in_mode,
     widen,
 )
-from fewshot.heads import Head, for_whole_episodes, learned_parts, prototypes, rank_prototypes
+from fewshot.heads import Head, for_whole_episodes, learned_parts, prototypes
 
 # Numbers per call of the head: on a CPU what stays in the cache, elsewhere what fills a GPU.
 _CPU_CHUNK = 1 << 20
@@ -123,8 +123,6 @@ def evaluate(
     # this one, which is never touched, each chunk's temporaries would be faulted in anew.
     np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
     score, done = for_whole_episodes(head, embeddings), 0
-    if head is prototypes and score is not head:
-        score = rank_prototypes
     with in_mode(learned_parts(head), training=False):
         for block in _blocks(episodes, n_query, n_episodes, seed, dirichlet):
             n_chunks = math.ceil(len(block[0]) / chunk)

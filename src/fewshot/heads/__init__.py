@@ -23,11 +23,7 @@ from fewshot.heads._kernel_ridge import (
 from fewshot.heads._laplacian_shot import laplacian_shot as laplacian_shot
 from fewshot.heads._learned import learned_parts as learned_parts
 from fewshot.heads._matching import matching as matching
-from fewshot.heads._prototypes import (
-    NearestMean as NearestMean,
-    prototypes as prototypes,
-    rank_prototypes as rank_prototypes,
-)
+from fewshot.heads._prototypes import NearestMean as NearestMean, prototypes as prototypes
 from fewshot.heads._pt_map import pt_map as pt_map
 from fewshot.heads._ridge import ridge as ridge
 from fewshot.heads._soft_kmeans import soft_kmeans as soft_kmeans

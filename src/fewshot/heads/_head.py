@@ -1,7 +1,6 @@
 """The signature that all heads share, and the checks and precision that come with it."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
@@ -30,17 +29,20 @@ class Head(Protocol):
 
 HEADS: dict[str, Head] = {}
 _TRANSDUCTIVE: set[Head] = set()
+_RANKINGS: dict[Head, Head] = {}
 
 
-def head(*, transductive: bool) -> Callable[[_Function], _Function]:
+def head(*, transductive: bool, ranking: Head | None = None) -> Callable[[_Function], _Function]:
     """Add a function to the table of heads, under its own name.
 
     A transductive head also learns from an episode's unlabelled queries. It runs a fixed number
     of steps, so that episodes in a batch do not affect each other and nothing waits for the device.
+    A ``ranking`` is a cheaper function that orders each query's classes as the head does.
     """
 
     def register(function: _Function) -> _Function:
         HEADS[function.__name__] = checked = _checked(function)
+        _RANKINGS[checked] = ranking or function
         if transductive:
             _TRANSDUCTIVE.add(checked)
         return checked
@@ -54,9 +56,9 @@ def is_transductive(head: Head) -> bool:
 
 
 def for_whole_episodes(head: Head, rows: Tensor) -> Head:
-    """Return a built-in head without its care for padding and types, if ``rows`` need none."""
+    """Return a built-in head's ranking, if ``rows`` need no care for padding and types."""
     is_plain = rows.is_cpu and rows.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
-    return inspect.unwrap(head) if is_plain and any(head is h for h in HEADS.values()) else head
+    return _RANKINGS[head] if is_plain and any(head is h for h in HEADS.values()) else head
 
 
 def _checked(function: _Function) -> _Function:

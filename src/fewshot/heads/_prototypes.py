@@ -8,7 +8,17 @@ from fewshot._core import full_precision, squared_distances, unit
 from fewshot.heads._head import class_means, head, support_mean
 
 
-@head(transductive=False)
+def _rank(support: Tensor, weights: Tensor, query: Tensor) -> Tensor:
+    """Return scores that order each query's classes as :func:`prototypes` does.
+
+    Leaving out the term that all of a query's logits share, it reads the queries once, not thrice.
+    """
+    means = NearestMean.fit(support, weights)
+    halfway = means.origin + means.centres / 2
+    return (means.centres @ query.mT - (means.centres * halfway).sum(-1, keepdim=True)).mT
+
+
+@head(transductive=False, ranking=_rank)
 def prototypes(
     support: Tensor,
     weights: Tensor,
@@ -41,16 +51,6 @@ def prototypes(
     if normalize:
         support, query = unit(support), unit(query)
     return -scale * NearestMean.fit(support, weights).distances(query)
-
-
-def rank_prototypes(support: Tensor, weights: Tensor, query: Tensor) -> Tensor:
-    """Return scores that order each query's classes as :func:`prototypes` does.
-
-    Leaving out the term that all of a query's logits share, it reads the queries once, not thrice.
-    """
-    means = NearestMean.fit(support, weights)
-    halfway = means.origin + means.centres / 2
-    return (means.centres @ query.mT - (means.centres * halfway).sum(-1, keepdim=True)).mT
 
 
 @dataclass(frozen=True)
