@@ -1,7 +1,8 @@
 """Reading files on several threads, while the encoder works on the batch before."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -23,14 +24,15 @@ def read_ahead(
     """
     pool = ThreadPoolExecutor(min(n_threads, _MAX_THREADS))
     try:
-        waiting: list[Future[_Read]] = []
-        for batch in batches:
-            current, waiting = waiting, [pool.submit(read, item) for item in batch]
-            if cores_are_busy:
-                current, waiting = waiting, []
-            if current:
-                yield [future.result() for future in current]
-        if waiting:
-            yield [future.result() for future in waiting]
+        if cores_are_busy:
+            yield from (list(pool.map(read, batch)) for batch in batches)
+        else:
+            yield from _one_behind(pool.map(read, batch) for batch in batches)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _one_behind(started: Iterable[Iterator[_Read]]) -> Iterator[list[_Read]]:
+    """Wait for each batch only when the next has been started."""
+    for batch, _ in pairwise(chain(started, [iter(())])):
+        yield list(batch)
