@@ -14,6 +14,7 @@ from fewshot._core import (
     encode,
     fit_buffers,
     in_mode,
+    is_traced,
     only_column,
     unit,
     widen,
@@ -39,6 +40,8 @@ class Standardized(Wrapper):
             embedding care less where in the picture a thing is.
         add_mirror: Before that, add the embedding of the image's mirror image, so that left and
             right make no difference. Embedding then takes twice as long.
+        join_turns: Put the embeddings of a square image's four quarter turns side by side, for
+            an encoder that trained on such turns. ``D`` and the time grow fourfold.
 
     Example:
         >>> encoder = Standardized(nn.Identity()).fit(torch.tensor([[1.0, 10.0], [3.0, 50.0]]))
@@ -50,14 +53,19 @@ class Standardized(Wrapper):
     std: Tensor
 
     def __init__(
-        self, encoder: nn.Module, *, smooth: float = 0.0, add_mirror: bool = False
+        self,
+        encoder: nn.Module,
+        *,
+        smooth: float = 0.0,
+        add_mirror: bool = False,
+        join_turns: bool = False,
     ) -> None:
         super().__init__()
         check_numbers(smooth=smooth)
         if smooth < 0:
             raise ValueError(f"smooth must be at least 0, got {smooth}")
         self.encoder, self.smooth, self.training = encoder, float(smooth), encoder.training
-        self.add_mirror = bool(add_mirror)
+        self.add_mirror, self.join_turns = bool(add_mirror), bool(join_turns)
         self.register_buffer("mean", torch.zeros((), device=device_of(encoder)))
         self.register_buffer("std", torch.ones((), device=device_of(encoder)))
 
@@ -92,6 +100,10 @@ class Standardized(Wrapper):
         return unit(((maps - self.mean) / self.std).flatten(1))
 
     def _maps(self, inputs: Any) -> Tensor:
+        views = _quarter_turns(only_column(inputs)) if self.join_turns else [inputs]
+        return torch.cat([self._maps_of_view(view) for view in views], 1)
+
+    def _maps_of_view(self, inputs: Any) -> Tensor:
         rows = widen(encode(self.encoder, inputs))
         if self.add_mirror:
             check_images(images := only_column(inputs), None)
@@ -104,3 +116,13 @@ class Standardized(Wrapper):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         fit_buffers(self, args[0], args[1], self.std.device)
         super()._load_from_state_dict(*args, **kwargs)
+
+
+def _quarter_turns(images: Tensor) -> list[Tensor]:
+    check_images(images, None)
+    if not is_traced(images) and images.shape[2] != images.shape[3]:
+        raise ValueError(
+            f"join_turns needs square images, got {tuple(images.shape)}; resize or pad them"
+        )
+    swapped = images.transpose(2, 3).contiguous()
+    return [images, swapped.flip(2), images.flip(2, 3), swapped.flip(3)]

@@ -54,7 +54,12 @@ def pack(encoder: nn.Module, weights: Weights | None = None) -> StoredEncoder:
         statistics = {name: weights.pop(name) for name in ("mean", "std")}
         inner = pack(encoder.encoder, {k.removeprefix("encoder."): v for k, v in weights.items()})
         kind, weights = "standardized", statistics
-        arguments = {"encoder": inner, "smooth": encoder.smooth, "add_mirror": encoder.add_mirror}
+        arguments = {
+            "encoder": inner,
+            "smooth": encoder.smooth,
+            "add_mirror": encoder.add_mirror,
+            "join_turns": encoder.join_turns,
+        }
     elif isinstance(encoder, BuiltIn) and type(encoder) in KINDS.values():  # and no subclass
         arguments, weights = encoder._describe(weights)
         kind = None if arguments is None else encoder._kind
@@ -74,6 +79,7 @@ def unpack(stored: StoredEncoder, source: PathLike, into: nn.Module | None) -> n
         inner = unpack(arguments["encoder"], source, None if into is None else body_of(into))
         wrapper = into if isinstance(into, Standardized) else Standardized(inner)
         wrapper.smooth, wrapper.add_mirror = arguments["smooth"], arguments.get("add_mirror", False)
+        wrapper.join_turns = arguments.get("join_turns", False)
         wrapper.load_state_dict(weights, strict=False)
         return wrapper
     if kind not in KINDS and into is None:

@@ -69,6 +69,7 @@ class Recipe:
         smooth: Its ``smooth``.
         max_per_class: Use only the first images of each class, in every split, for a trial run.
         add_mirror: That of the ``Standardized`` encoder.
+        join_turns: Likewise.
     """
 
     description: str = ""
@@ -87,6 +88,7 @@ class Recipe:
     smooth: float = 0.0
     max_per_class: int | None = None
     add_mirror: bool = False
+    join_turns: bool = False
 
     def __post_init__(self) -> None:
         check_choice("dataset", self.dataset, dataset_names())
@@ -104,8 +106,9 @@ class Recipe:
         check_numbers(smooth=self.smooth)
         if self.smooth < 0 or (self.smooth and not self.standardize):
             raise ValueError(f"smooth must be 0, or positive with standardize; got {self.smooth}")
-        if self.add_mirror and not self.standardize:
-            raise ValueError("add_mirror is an option of standardize; set that too")
+        for option in ("add_mirror", "join_turns"):
+            if getattr(self, option) and not self.standardize:
+                raise ValueError(f"{option} is an option of standardize; set that too")
         if not self.tests:
             raise ValueError("tests is empty; give at least one n_way, n_support and n_query")
 

@@ -43,7 +43,12 @@ def set_up(
                 training.preprocess.channels, **recipe.encoder_options
             )
     if recipe.standardize:
-        encoder = Standardized(body_of(encoder), smooth=recipe.smooth, add_mirror=recipe.add_mirror)
+        encoder = Standardized(
+            body_of(encoder),
+            smooth=recipe.smooth,
+            add_mirror=recipe.add_mirror,
+            join_turns=recipe.join_turns,
+        )
     return recipe, encoder, splits
 
 

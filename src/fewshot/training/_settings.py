@@ -93,6 +93,7 @@ def _differences(old: Settings, new: Settings) -> Iterator[str]:
 def _describe_module(module: nn.Module) -> str:
     if isinstance(module, Standardized):
         options = f"smooth={module.smooth}" + (" and add_mirror" if module.add_mirror else "")
+        options += " and join_turns" if module.join_turns else ""
         return f"{_describe_module(module.encoder)}, standardized with {options}"
     return f"{type(module).__name__}, {_describe_weights(module)}"
 
