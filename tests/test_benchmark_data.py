@@ -2,12 +2,14 @@
 
 import hashlib
 import io
+import json
 import os
 import pickle
 import shutil
 import tarfile
 import threading
 import zipfile
+from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -17,7 +19,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from fewshot import Conv4Encoder, TrainConfig, train
+from fewshot import Conv4Encoder, TrainConfig, recipes, train
 from fewshot.datasets import (
     CIFARFS,
     Glyphs,
@@ -29,6 +31,7 @@ from fewshot.datasets import (
     _photos,
 )
 from fewshot.datasets._image_set import split_lists
+from fewshot.encoders import load_encoder
 
 
 def encoded(array, format="PNG"):
@@ -137,6 +140,23 @@ def test_data_is_still_read_where_no_cache_can_be_written(unpacked):
     (unpacked / ".fewshot-cache").touch()
     with pytest.warns(UserWarning, match="decoded again"):
         assert len(Omniglot(unpacked, "background")) == 160
+
+
+def test_a_run_on_framed_drawings_reads_files_and_is_tested_as_it_trained(unpacked, cli):
+    plain = Omniglot(unpacked, "evaluation", size=32)  # whose cache must not serve
+    framed = Omniglot(unpacked, "evaluation", size=32, frame_ink=True)
+    lake, task = recipes.load("omniglot-fast-lake"), recipes.Task(n_way=5, n_support=1, n_query=5)
+    config = replace(lake.config, n_way=4, n_episodes=2)
+    recipe = replace(lake, frame_ink=True, config=config, tests=(task,))
+    (result,) = recipes.run(recipe, "run", data=unpacked)
+    file = unpacked / "images_evaluation/Gurmukhi/character41/00.png"
+    assert torch.equal(load_encoder("run").preprocess(file), framed[0][0])
+    assert not torch.equal(plain[0][0], framed[0][0])
+    sizes = "--n-way", 5, "--n-support", 1, "--n-query", 5, "--n-episodes", 2000
+    again = json.loads(cli("evaluate", "run", *sizes, "--json"))
+    assert again["accuracy"] == pytest.approx(result.trained.accuracy, abs=1e-5)
+    with pytest.raises(ValueError, match="cifar-fs data set has no frame_ink"):
+        replace(recipes.load("cifar-fs-fast"), frame_ink=True)
 
 
 def test_real_omniglot_has_the_published_splits(real_data):

@@ -89,7 +89,8 @@ def describe_preparation(preprocess: Any) -> dict[str, Any] | None:
     values = asdict(preprocess)
     if kind.name != "image":
         return values | {"kind": kind.name}
-    return {key: value for key, value in values.items() if (key, value) != ("white", None)}
+    unused = (("white", None), ("frame_ink", False))  # which earlier releases do not know
+    return {key: value for key, value in values.items() if (key, value) not in unused}
 
 
 def rebuild_preparation(values: dict[str, Any]) -> Preparation:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from fewshot._arguments import PathLike, check_integers
 from fewshot._reading._images import SUFFIXES, as_seen, read_image
+from fewshot._reading._ink import around_ink
 from fewshot._reading._kinds import Kind, register
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Preprocess:
         std: What they are then divided by.
         white: The value that is white in files of more than 8 bits which do not say so
             themselves, such as 4095 for a 12-bit camera. :func:`fewshot.fit` finds it.
+        frame_ink: For dark drawings on plain, light paper: first cut out the square about the
+            ink's centre of mass, with a side of 5.5 standard deviations of the ink. Where and how
+            large a thing was drawn then make no difference.
 
     Example:
         >>> from PIL import Image
@@ -48,6 +52,7 @@ class Preprocess:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     white: float | None = None
+    frame_ink: bool = False
 
     def __post_init__(self) -> None:
         check_integers(1, size=self.size)
@@ -65,6 +70,7 @@ class Preprocess:
             "keep_aspect": bool,
             "invert": bool,
             "white": float,
+            "frame_ink": bool,
         }.items():
             if getattr(self, name) is not None:  # NumPy's numbers would not be storable
                 object.__setattr__(self, name, plain(getattr(self, name)))
@@ -87,7 +93,8 @@ def picture_of(image: Image.Image | PathLike, how: Preprocess) -> Image.Image:
     """Return an image or its file as an RGB picture."""
     if isinstance(image, Image.Image):
         return as_seen(image, how.white)
-    return read_image(image, how.white, needed=how.resize or how.size)
+    needed = None if how.frame_ink else how.resize or how.size  # the ink may be a small part
+    return read_image(image, how.white, needed)
 
 
 def as_array(image: Image.Image | PathLike, how: Preprocess) -> NDArray[Any]:
@@ -98,6 +105,7 @@ def as_array(image: Image.Image | PathLike, how: Preprocess) -> NDArray[Any]:
 
 def pixels(image: Image.Image, how: Preprocess) -> NDArray[np.uint8]:
     """Return an RGB picture as ``(C, size, size)``: every step but ``mean`` and ``std``."""
+    image = around_ink(image) if how.frame_ink else image
     side = how.resize or how.size
     box = []
     for length in image.size:

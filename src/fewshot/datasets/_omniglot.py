@@ -43,6 +43,7 @@ class Omniglot(ImageSet):
         download: Fetch the archives that are missing.
         mirror: Add mirror images as further classes, for training.
         max_per_class: Keep only the first images of each class.
+        frame_ink: Centre and scale each drawing, as :class:`Preprocess` describes.
     """
 
     def __init__(
@@ -54,9 +55,12 @@ class Omniglot(ImageSet):
         download: bool = False,
         mirror: bool = False,
         max_per_class: int | None = None,
+        frame_ink: bool = False,
     ) -> None:
         check_split(split, _SPLITS)
-        preprocess = Preprocess(size=size, channels=1, invert=True, interpolation="lanczos")
+        preprocess = Preprocess(
+            size=size, channels=1, invert=True, interpolation="lanczos", frame_ink=frame_ink
+        )
         wanted = [split] if split in _CHARACTERS else list(_CHARACTERS)
         parts = [_load(omniglot_folder(root), part, preprocess, download) for part in wanted]
         images = torch.cat([images for images, _ in parts])
@@ -133,7 +137,7 @@ def _load(folder: Path, part: str, preprocess: Preprocess, download: bool) -> De
                 "delete it and download it again"
             ) from None
 
-    name = f"omniglot-{part}-{preprocess.size}"
+    name = f"omniglot-{part}-{preprocess.size}" + ("-framed" if preprocess.frame_ink else "")
     if unpacked.is_dir():
         return cached(folder, name, files, from_folder)
     return cached(folder, name, [archive], from_archive)

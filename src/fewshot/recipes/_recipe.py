@@ -70,6 +70,7 @@ class Recipe:
         max_per_class: Use only the first images of each class, in every split, for a trial run.
         add_mirror: That of the ``Standardized`` encoder.
         join_turns: Likewise.
+        frame_ink: For Omniglot, centre and scale each drawing, in every split.
     """
 
     description: str = ""
@@ -89,16 +90,15 @@ class Recipe:
     max_per_class: int | None = None
     add_mirror: bool = False
     join_turns: bool = False
+    frame_ink: bool = False
 
     def __post_init__(self) -> None:
         check_choice("dataset", self.dataset, dataset_names())
         check_choice("head", self.head, HEADS)
-        if self.mirror and not (
-            self.dataset != FOLDER and BENCHMARKS[self.dataset].takes("mirror")
-        ):
-            raise ValueError(
-                f"the {self.dataset} data set has no mirror; use augment's flip instead"
-            )
+        benchmark = BENCHMARKS.get(self.dataset)
+        for option, fix in {"mirror": "use augment's flip instead", "frame_ink": "omit it"}.items():
+            if getattr(self, option) and not (benchmark and benchmark.takes(option)):
+                raise ValueError(f"the {self.dataset} data set has no {option}; {fix}")
         if self.size is not None:
             check_side(size=self.size)
         if self.max_per_class is not None:

@@ -112,6 +112,7 @@ def _open(
             download=download,
             size=recipe.size,
             mirror=mirror,
+            frame_ink=recipe.frame_ink,
             max_per_class=recipe.max_per_class,
         )
 

@@ -21,6 +21,7 @@ class TrainedOn:
     dataset: str | None = None
     data: str | None = None
     size: int | None = None
+    frame_ink: bool = False
     test_split: str = "test"
     seed: int = 0
 
@@ -31,7 +32,8 @@ class TrainedOn:
             return cls()
         settings = run.read("settings")
         recipe = settings["metadata"].get("recipe", {})
-        known = {key: recipe[key] for key in ("dataset", "size", "test_split") if key in recipe}
+        keys = ("dataset", "size", "frame_ink", "test_split")
+        known = {key: recipe[key] for key in keys if key in recipe}
         return cls(data=settings["metadata"].get("data"), seed=settings["config"]["seed"], **known)
 
 
@@ -55,7 +57,12 @@ def open_test_data(
         usual = own if name == own.dataset else TrainedOn()
         part = split or usual.test_split
         opened = BENCHMARKS[name].open(
-            data or usual.data, part, size=usual.size, download=download, preprocess=preprocess
+            data or usual.data,
+            part,
+            size=usual.size,
+            frame_ink=usual.frame_ink,
+            download=download,
+            preprocess=preprocess,
         )
         return f"{name} {part}", opened
 
