@@ -15,6 +15,7 @@ import onnxruntime
 import pytest
 import torch
 from helpers import need_onnx_export, python
+from PIL import Image
 from torch.utils.data import TensorDataset
 
 import fewshot
@@ -164,6 +165,14 @@ def test_a_stored_encoder_keeps_its_white():
     encoder = load_encoder(HERE / "format-2/run")
     assert (encoder.preprocess.white, encoder.smooth) == (4095, 2)
     assert encoder(IMAGES[7:])[0].tolist() == pytest.approx([-0.2980, 0.9546], rel=2e-3)
+
+
+def test_a_stored_encoder_frames_ink_and_joins_turns_as_it_did():
+    encoder, picture = load_encoder(HERE / "format-2/run-framed"), Image.new("L", (60, 40), "white")
+    for stroke in ((3, 5, 7, 25), (7, 5, 18, 9)):
+        picture.paste(0, stroke)
+    embedding = encoder(encoder.preprocess(picture)[None])[0]
+    assert embedding.tolist() == pytest.approx([0.2895, 0.1594, 0.9333, -0.1407], abs=2e-3)
 
 
 def test_a_stored_run_opens_and_resumes(tmp_path):
