@@ -168,44 +168,78 @@ def _most_by_chance(n_examples: int, rate: float, n_classes: int) -> int:
     return 0
 
 
+class _GrowingRows:
+    """Collects batches of rows in one tensor, which is replaced by a larger one when it is full.
+
+    A list of many small tensors would do the same job. But they would lie between the large
+    batches of distances in memory, and keep the C library from reusing the space of those.
+    """
+
+    def __init__(self) -> None:
+        self._storage = torch.empty(0)
+        self._n_rows = 0
+
+    @property
+    def rows(self) -> Tensor:
+        """The rows so far."""
+        return self._storage[: self._n_rows]
+
+    def append(self, batch: Tensor) -> None:
+        """Add rows at the end."""
+        n_rows = self._n_rows + len(batch)
+        if n_rows > len(self._storage):
+            larger = batch.new_empty(2 * n_rows, *batch.shape[1:])
+            if self._n_rows > 0:
+                larger[: self._n_rows] = self.rows
+            self._storage = larger
+        if len(batch) > 0:
+            self._storage[self._n_rows : n_rows] = batch
+        self._n_rows = n_rows
+
+    def drop_every_second(self) -> None:
+        """Keep the first row, the third row, and so on."""
+        kept = self.rows[::2].clone()
+        self._n_rows = 0
+        self.append(kept)
+
+
 def _summarize(batches: HeldOutBatches) -> tuple[_Known, Tensor, Tensor]:
     """Return a record of all the examples, and a sample of their gaps with their true columns.
 
     A *gap* is a distance minus the same example's least distance. Whenever the sample has grown
     too large, every second row of it is dropped.
     """
-    records = []
-    sampled_gaps = []
-    sampled_columns = []
+    column_pairs = _GrowingRows()  # For each example, its own class and its nearest class.
+    distance_pairs = _GrowingRows()
+    sampled_gaps = _GrowingRows()
+    sampled_columns = _GrowingRows()
     stride = 1
-    n_gaps = 0
     for distances, columns in batches:
         columns = columns.to(distances.device)
         to_own = distances.gather(1, columns[:, None])[:, 0]
         to_nearest, nearest_columns = distances.min(1)
-        records.append((columns, to_own, nearest_columns, to_nearest))
-        gaps = distances[::stride] - to_nearest[::stride, None]
-        sampled_gaps.append(gaps)
+        column_pairs.append(torch.stack([columns, nearest_columns], 1))
+        distance_pairs.append(torch.stack([to_own, to_nearest], 1))
+        sampled_gaps.append(distances[::stride] - to_nearest[::stride, None])
         sampled_columns.append(columns[::stride])
-        n_gaps += gaps.numel()
-        if n_gaps > _MAX_GAPS:
-            sampled_gaps = [torch.cat(sampled_gaps)[::2].clone()]
-            sampled_columns = [torch.cat(sampled_columns)[::2].clone()]
+        if sampled_gaps.rows.numel() > _MAX_GAPS:
+            sampled_gaps.drop_every_second()
+            sampled_columns.drop_every_second()
             stride *= 2
-            n_gaps = sampled_gaps[0].numel()
-    if n_gaps == 0:
+    if sampled_gaps.rows.numel() == 0:
         raise ValueError(
             "calibration needs more than one example per class; add examples, or pass labelled "
             "inputs that were not fitted"
         )
-    columns, to_own, nearest_columns, to_nearest = map(torch.cat, zip(*records, strict=True))
+    all_columns = column_pairs.rows.numpy(force=True)
+    all_distances = _to_numpy(distance_pairs.rows)
     known = _Known(
-        columns=columns.numpy(force=True),
-        to_own=_to_numpy(to_own),
-        nearest_columns=nearest_columns.numpy(force=True),
-        to_nearest=_to_numpy(to_nearest),
+        columns=all_columns[:, 0],
+        to_own=all_distances[:, 0],
+        nearest_columns=all_columns[:, 1],
+        to_nearest=all_distances[:, 1],
     )
-    return known, torch.cat(sampled_gaps), torch.cat(sampled_columns)
+    return known, sampled_gaps.rows, sampled_columns.rows
 
 
 def _separate(known: NDArray[np.float64], outsiders: NDArray[np.float64]) -> tuple[float, float]:
