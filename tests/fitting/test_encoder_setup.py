@@ -68,6 +68,21 @@ def test_the_encoder_that_explains_the_labels_is_chosen_and_can_be_pinned(
     assert chosen.encoder.preprocess.prompt == ("query: " if expected == E5 else "")
 
 
+def test_the_suggest_command_gives_a_named_encoder_its_prompt(
+    available, cli, tmp_path, monkeypatch
+):
+    prompts = []
+
+    def note_the_prompt(items, n, *, encoder, **options):
+        prompts.append(encoder.preprocess.prompt)
+        return [0]
+
+    monkeypatch.setattr("fewshot.fitting.suggest", note_the_prompt)
+    (tmp_path / "pool.csv").write_text("text\nmy card is lost\nthe rate is high\n")
+    cli("suggest", "pool.csv", "-n", "1", "--encoder", E5)
+    assert prompts == ["query: "]
+
+
 def test_with_one_example_per_class_only_the_default_is_loaded(available, recwarn):
     del available[E5]
     assert fewshot.fit(*texts_and_labels("x {1} {0}", [0])).chosen_encoder == MINILM

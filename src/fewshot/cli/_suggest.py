@@ -15,7 +15,6 @@ from fewshot.cli._parser import parse_device
 from fewshot.cli._predict import list_other_columns, print_csv_row
 from fewshot.cli._sheets import check_sheet, save_answers
 from fewshot.cli._terminal import print_message
-from fewshot.encoders import load_encoder
 
 
 def suggest(arguments: Namespace) -> None:
@@ -24,7 +23,10 @@ def suggest(arguments: Namespace) -> None:
     pool: PathLike = arguments.pool
     if is_table_file(pool) or names_columns(arguments):
         pool = read_if_table(arguments.pool, arguments, model, labelled=False)
-    encoder = None if arguments.encoder is None else load_encoder(arguments.encoder)
+    device = parse_device(arguments.device)
+    encoder = None
+    if arguments.encoder is not None:
+        encoder = fitting.load_given_encoder(arguments.encoder, device)
     if model is not None:
         kind = model.require_input_kind()
     elif encoder is not None:
@@ -39,7 +41,6 @@ def suggest(arguments: Namespace) -> None:
         check_sheet(arguments.sheet, kind, [*items, *files_of_model])
 
     if model is None:
-        device = parse_device(arguments.device)
         positions = fitting.suggest(
             Items(items, kind), arguments.n, encoder=encoder, device=device, progress=True
         )
