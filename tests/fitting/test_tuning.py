@@ -126,3 +126,19 @@ def test_tuning_that_does_harm_in_the_trial_runs_is_not_kept(monkeypatch):
     with pytest.warns(UserWarning, match="not tuned.*40 held-out examples from 0 to"):
         kept = fewshot.fit(rows, labels, encoder=encoder, tune=True)
     assert same_weights(kept.state_dict(), fewshot.fit(rows, labels, encoder=encoder).state_dict())
+
+
+def test_on_uneven_classes_a_trial_that_changes_nothing_does_no_harm(monkeypatch):
+    rows, labels = clusters(2, 100, spread=3.0)
+    is_kept = (labels == 0) | (torch.arange(len(labels)) < 24)
+    counts = []
+
+    def note_the_counts(n_frozen_mistakes, n_trial_mistakes, *_):
+        counts.append((n_frozen_mistakes, n_trial_mistakes))
+        return True
+
+    monkeypatch.setattr(_tuning, "_tune_encoder", lambda original, *_: copy.deepcopy(original))
+    monkeypatch.setattr(_tuning, "_does_harm", note_the_counts)
+    fewshot.fit(rows[is_kept], labels[is_kept], encoder=nn.Linear(16, 16), tune=True)
+    ((n_frozen_mistakes, n_trial_mistakes),) = counts
+    assert n_trial_mistakes == n_frozen_mistakes > 0

@@ -56,6 +56,7 @@ from fewshot.classifiers._state import (
     Calibration,
     HeldOutDistances as HeldOutDistances,
     Memory as Memory,
+    State as State,
     head_named as head_named,
 )
 

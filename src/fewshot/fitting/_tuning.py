@@ -7,6 +7,7 @@ estimates come from further encoders, each of which is tuned without one fold of
 import copy
 import math
 import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from fewshot._validation import Label
 from fewshot.classifiers import (
     HeldOutDistances,
     PrototypicalClassifier,
+    State,
     copy_with_encoder,
     find_misclassified,
     label_names_in_use,
@@ -75,19 +77,18 @@ def tune_classifier(
             warnings.simplefilter("ignore")  # Fitting the frozen classifier gave the same notes.
             return classifier.fit(items, batch_size=batch_size_for(encoder), progress=progress)
 
-    def cross_validate(fold: int) -> dict[int, HeldOutDistances]:
-        is_held_out = _fold_mask(columns, fold)
-        if not is_held_out.any():
-            return {}
-        state = state_of(tune_and_fit(~is_held_out))
-        return measure_held_out(state, _fold_mask(state.memory.example_columns, fold))
-
     held_out: dict[int, HeldOutDistances] = {}
+    n_trial_mistakes = 0
     for fold in range(_N_FOLDS):
-        if len(held_out) >= _ENOUGH_HELD_OUT:
-            break
-        held_out |= cross_validate(fold)
-    if _does_harm(frozen, held_out, _plan_for(items.kind)):
+        is_held_out = _fold_mask(columns, fold)
+        if len(held_out) >= _ENOUGH_HELD_OUT or not is_held_out.any():
+            continue
+        trial = state_of(tune_and_fit(~is_held_out))
+        measured = measure_held_out(trial, _fold_mask(trial.memory.example_columns, fold))
+        held_out |= measured
+        n_trial_mistakes += _count_mistakes(trial, measured)
+    n_frozen_mistakes = _count_mistakes(state_of(frozen), held_out)
+    if _does_harm(n_frozen_mistakes, n_trial_mistakes, len(held_out), _plan_for(items.kind)):
         return frozen
     tuned = tune_and_fit(torch.ones_like(columns, dtype=torch.bool))
     replace_state(tuned, mark_as_tuned(state_of(tuned), state_of(frozen), held_out))
@@ -99,24 +100,22 @@ def _plan_for(kind: Kind | None) -> TuningPlan:
     return _PLAN_FOR_TENSORS if kind is None else kind.tuning
 
 
+def _count_mistakes(state: State, rows: Iterable[int]) -> int:
+    """Count those of the examples in ``rows`` that are misclassified when they are left out."""
+    return len(find_misclassified(state).keys() & rows)
+
+
 def _does_harm(
-    frozen: PrototypicalClassifier, held_out: dict[int, HeldOutDistances], plan: TuningPlan
+    n_frozen_mistakes: int, n_trial_mistakes: int, n_held_out: int, plan: TuningPlan
 ) -> bool:
-    """Compare the mistakes on the held-out examples with those before tuning, and warn of harm."""
+    """Compare the mistakes on the held-out examples before and after tuning, and warn of harm."""
     if plan.max_harm is None:
         return False
-    labels = state_of(frozen).memory.example_labels()
-    n_tuned_mistakes = 0
-    for row, distances in held_out.items():
-        nearest_label, _ = min(distances, key=lambda pair: pair[1])
-        if nearest_label != labels[row]:
-            n_tuned_mistakes += 1
-    n_frozen_mistakes = len(held_out.keys() & find_misclassified(state_of(frozen)).keys())
-    if n_tuned_mistakes - n_frozen_mistakes <= plan.max_harm * len(held_out):
+    if n_trial_mistakes - n_frozen_mistakes <= plan.max_harm * n_held_out:
         return False
     warnings.warn(
         f"the encoder was not tuned, because in trial runs tuning raised the mistakes on "
-        f"{len(held_out)} held-out examples from {n_frozen_mistakes} to {n_tuned_mistakes}; "
+        f"{n_held_out} held-out examples from {n_frozen_mistakes} to {n_trial_mistakes}; "
         "tuning may help once there are more examples",
         stacklevel=4,
     )
