@@ -25,7 +25,7 @@ def looped_score(picture, others):
             per_picture = cosine_similarity(part, good, dim=-1).amax(1)
             nearest += sorted(per_picture)[-2:]
         distances.append(1 - sum(nearest) / 4)
-    return sum(sorted(distances)[-2:]) / 2
+    return sum(sorted(distances)[-2:]) / 2 - 0.5 * sum(distances) / len(distances)
 
 
 @pytest.mark.parametrize("sizes", [[4], [2, 1, 1]])
@@ -68,7 +68,7 @@ def test_wide_patches_are_chosen_from_every_cluster_and_none_twice():
 
 def test_a_patch_of_zeros_matches_another():
     patches = torch.tensor([[0.0, 0.0], [1.0, 0.0]])
-    one_picture = Bank(patches, torch.tensor([0, 0]), torch.zeros(1), [2])
+    one_picture = Bank(patches, torch.tensor([0, 0]), torch.zeros(1), torch.zeros(1), [2])
     assert one_picture.measure_distances(patches).tolist() == [0, 0]
 
 

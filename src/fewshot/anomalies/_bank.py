@@ -3,7 +3,8 @@
 The method follows AnomalyDINO (Damm et al.). A *patch* is one position in a feature map. Its
 distance from a good picture is one minus its cosine to that picture's nearest patch. Its distance
 from the bank is the mean for the two nearest pictures, so that one chance match cannot hide a
-defect. A picture's *score* is the mean distance of its farthest 1% of patches.
+defect. Half of a picture's mean distance is then subtracted from each of its patches. The picture's
+*score* is the mean of the highest 1% of these values.
 
 A patch holds features from several depths of the encoder, side by side. Each depth finds its own
 nearest patches, and the distances are averaged.
@@ -21,6 +22,7 @@ from fewshot._core import at_least_float32, full_precision, l2_normalize, square
 from fewshot.encoders import flatten_grid
 
 _SHARE_OF_WORST_PATCHES = 0.01
+_DISCOUNTED_SHARE = 0.5
 _MAX_GRID_SIDE = 32
 
 # The first limit is 14 MB. It keeps the search to about a fifth of the time of DINOv2-S.
@@ -52,14 +54,19 @@ def _resize_grid(grid: Tensor, shape: tuple[int, int]) -> Tensor:
     return grid
 
 
-def count_worst_patches(n_positions: int) -> int:
-    """Return how many of a picture's patches make its score."""
-    return math.ceil(_SHARE_OF_WORST_PATCHES * n_positions)
+def find_discounts(distances: Tensor) -> Tensor:
+    """Map the ``(*, P)`` distances of each picture's patches to the ``(*,)`` amounts to subtract.
+
+    Another exposure raises all of a picture's distances, while a defect raises only a few. The
+    whole mean is not subtracted, so that a picture which is wrong everywhere still fails.
+    """
+    return _DISCOUNTED_SHARE * distances.mean(-1)
 
 
-def to_scores(distances: Tensor, n_worst: int) -> Tensor:
+def to_scores(distances: Tensor) -> Tensor:
     """Map the ``(*, P)`` distances of each picture's patches to ``(*,)`` scores."""
-    return distances.topk(min(n_worst, distances.shape[-1])).values.mean(-1)
+    n_worst = math.ceil(_SHARE_OF_WORST_PATCHES * distances.shape[-1])
+    return distances.topk(n_worst).values.mean(-1) - find_discounts(distances)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,24 +77,30 @@ class Bank:
         patches: The ``(M, D)`` good patches.
         owners: For each patch, the position of its picture among the good pictures.
         scores: The score that each good picture gets from the patches of the other pictures.
+        discounts: The amount that was subtracted in each of those scores.
         widths: The widths of the depths that lie side by side in a patch.
     """
 
     patches: Tensor
     owners: Tensor
     scores: Tensor
+    discounts: Tensor
     widths: Sequence[int] = ()
 
     @classmethod
     def empty(cls) -> "Bank":
         """Return a bank without pictures."""
-        return cls(torch.empty(0), torch.empty(0, dtype=torch.int64), torch.empty(0))
+        no_owners = torch.empty(0, dtype=torch.int64)
+        return cls(torch.empty(0), no_owners, torch.empty(0), torch.empty(0))
 
     def to(self, device: torch.device) -> "Bank":
         """Move all tensors to a device."""
-        return Bank(
-            self.patches.to(device), self.owners.to(device), self.scores.to(device), self.widths
-        )
+        tensors = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return Bank(**tensors, widths=self.widths)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return all tensors by their names."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def with_pictures(self, pictures: Tensor, widths: Sequence[int]) -> "Bank":
         """Add the ``(B, P, D)`` patches of good pictures. There must then be two or more in all."""
@@ -98,6 +111,7 @@ class Bank:
             torch.cat([self.patches.view(-1, width).to(pictures), pictures.flatten(0, 1)]),
             torch.cat([self.owners, new_owners.repeat_interleave(n_positions)]),
             torch.cat([self.scores.to(pictures), pictures.new_zeros(n_new)]),
+            torch.cat([self.discounts.to(pictures), pictures.new_zeros(n_new)]),
             widths,
         )
         counts = everything.owners.bincount().tolist()
@@ -107,22 +121,24 @@ class Bank:
         bank, *fold_banks = everything._thin_without_each([[], *folds])
 
         scores = everything.scores.clone()
-        n_worst = count_worst_patches(n_positions)
+        discounts = everything.discounts.clone()
         for fold, fold_bank in zip(folds, fold_banks, strict=True):
             for owner in fold:
                 patches = everything.patches[everything.owners == owner]
-                scores[owner] = fold_bank.score_left_out(patches, owner, n_worst)
+                distances = fold_bank.measure_distances(patches, left_out=owner)
+                scores[owner] = to_scores(distances)
+                discounts[owner] = find_discounts(distances)
         for owner in partial:
             # Only the most unusual patches of this picture are left, so it cannot be scored again.
-            # But its score cannot be higher than the distance of the worst of those patches.
+            # But its score cannot be higher than that of the worst of those patches.
             patches = everything.patches[everything.owners == owner]
-            worst = bank.score_left_out(patches, owner, n_worst=1)
-            scores[owner] = torch.minimum(scores[owner], worst)
-        return replace(bank, scores=scores)
+            worst = bank.measure_distances(patches, left_out=owner).max()
+            scores[owner] = torch.minimum(scores[owner], (worst - discounts[owner]).relu())
+        return replace(bank, scores=scores, discounts=discounts)
 
-    def score_left_out(self, patches: Tensor, owner: int, n_worst: int) -> Tensor:
+    def score_left_out(self, patches: Tensor, owner: int) -> Tensor:
         """Score the ``(P, D)`` patches of a good picture by the patches of the other pictures."""
-        return to_scores(self.measure_distances(patches, left_out=owner), n_worst)
+        return to_scores(self.measure_distances(patches, left_out=owner))
 
     def measure_distances(self, queries: Tensor, left_out: int | None = None) -> Tensor:
         """Return the ``(*,)`` distances of ``(*, D)`` patches. One good picture may be left out."""

@@ -20,12 +20,7 @@ from fewshot._inspection import Inspection
 from fewshot._items import Batch, Items, Loader, open_items, preprocess_of
 from fewshot._kinds import IMAGES, Kind, kind_of
 from fewshot._validation import PathLike, check_numbers
-from fewshot.anomalies._bank import (
-    Bank,
-    count_worst_patches,
-    join_depths,
-    to_scores,
-)
+from fewshot.anomalies._bank import Bank, find_discounts, join_depths, to_scores
 from fewshot.anomalies._good_pictures import open_good_pictures
 from fewshot.anomalies._report import Report, find_good_label, make_report
 from fewshot.encoders import FeatureMaps, embed_grids, pack, unpack
@@ -85,6 +80,7 @@ class AnomalyDetector(nn.Module):
     _patches: Tensor
     _owners: Tensor
     _scores: Tensor
+    _discounts: Tensor
 
     def __init__(self, encoder: nn.Module, *, false_alarms: float = DEFAULT_FALSE_ALARMS) -> None:
         super().__init__()
@@ -312,9 +308,9 @@ class AnomalyDetector(nn.Module):
         bank = self._fitted_bank()
         distances = bank.to(grid.device).measure_distances(grid)
         flat = distances.flatten(1)
-        scores = to_scores(flat, count_worst_patches(flat.shape[1]))
-        maps = functional.interpolate(distances[:, None], images.shape[2:], mode="bilinear")
-        return scores, maps[:, 0]
+        discounted = (distances - find_discounts(flat)[:, None, None]).relu()
+        maps = functional.interpolate(discounted[:, None], images.shape[2:], mode="bilinear")
+        return to_scores(flat), maps[:, 0]
 
     def _make_loader(self, inputs: object, progress: bool | str) -> Loader:
         return Loader(inputs, self.encoder, IMAGES.batch_size, progress=progress)
@@ -330,7 +326,7 @@ class AnomalyDetector(nn.Module):
 
     @property
     def _bank(self) -> Bank:
-        return Bank(self._patches, self._owners, self._scores, self._widths)
+        return Bank(self._patches, self._owners, self._scores, self._discounts, self._widths)
 
     def _fitted_bank(self) -> Bank:
         if not self._pictures:
@@ -340,9 +336,8 @@ class AnomalyDetector(nn.Module):
     def _install(
         self, bank: Bank, pictures: list[_GoodPicture], input_shape: list[int] | None
     ) -> None:
-        self.register_buffer("_patches", bank.patches)
-        self.register_buffer("_owners", bank.owners)
-        self.register_buffer("_scores", bank.scores)
+        for name, tensor in bank.tensors().items():
+            self.register_buffer(f"_{name}", tensor)
         self._widths = list(bank.widths)
         self._pictures = pictures
         self._input_shape = input_shape
@@ -359,7 +354,7 @@ class AnomalyDetector(nn.Module):
                 "input_shape": self._input_shape,
                 "pictures": [list(picture) for picture in self._pictures],
             },
-            "tensors": {"patches": bank.patches, "owners": bank.owners, "scores": bank.scores},
+            "tensors": bank.tensors(),
         }
         _storage.save(path, DETECTOR_KIND, content)
 
@@ -434,9 +429,8 @@ def score_good_files(
         with in_mode(detector, training=False):
             grid, _ = detector._embed(_images_in(batch))
         own = grid.flatten(0, 2)
-        n_worst = count_worst_patches(len(own))
-        own_scores.append(float(bank.score_left_out(own, owner_of[path], n_worst)))
-        other_scores.append(float(bank.score_left_out(other.to(own), owner_of[path], n_worst)))
+        own_scores.append(float(bank.score_left_out(own, owner_of[path])))
+        other_scores.append(float(bank.score_left_out(other.to(own), owner_of[path])))
     return own_scores, other_scores
 
 
