@@ -82,6 +82,22 @@ def test_of_two_equally_new_groups_the_doubtful_one_comes_first(multi_label):
     assert pick >= 120
 
 
+@pytest.mark.parametrize(("n_each", "picks_doubtful"), [(1, False), (4, True)])
+def test_doubt_counts_more_as_the_examples_grow(n_each, picks_doubtful):
+    examples = torch.tensor([[-1.0, 0], [1, 0]]).repeat(n_each, 1)
+    examples += 0.01 * torch.randn_like(examples)
+    classifier = fewshot.fit(examples, ["a", "b"] * n_each)
+    # The first group is four times as large, but is clearly "b". The second lies on the border.
+    centres = torch.tensor([[1.0, 1.1]] * 240 + [[0.0, 0]] * 60)
+    (pick,) = suggest(centres + 0.01 * torch.randn(300, 2), 1, classifier=classifier)
+    assert (pick >= 240) == picks_doubtful
+
+
+def test_a_model_that_is_often_wrong_does_not_narrow_its_choice():
+    guessing = fewshot.fit(torch.randn(60, 8), ["a", "b", "c"] * 20)
+    assert _suggest._choose_doubt_power(guessing) == 1
+
+
 def test_repeats_and_examples_are_never_suggested_even_beyond_the_sample(monkeypatch):
     monkeypatch.setattr(_suggest, "_MAX_CANDIDATES", 20)
     distinct = torch.randn(8, 4)

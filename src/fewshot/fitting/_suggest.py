@@ -5,6 +5,8 @@ the item whose label would raise the coverage of the pool most. With a classifie
 it doubts count more than those that it is sure of.
 """
 
+import math
+import statistics
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +62,7 @@ _MIN_NEIGHBOURS = 50
 # The least radius, as a share of the typical distance between two items. Without it, one large and
 # tight group would get many picks before a small group gets its first.
 _MIN_RADIUS = 0.65
+_MAX_DOUBT_POWER = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +76,7 @@ class _Knowledge:
         sources: The files or texts of the labelled items.
         measure_doubt: Maps ``(B, D)`` embeddings to ``(B,)`` values, which are high where the
             model is unsure.
+        doubt_power: The higher it is, the more the choice is limited to the most doubtful items.
         text_columns: The columns that the model reads from a table.
     """
 
@@ -81,6 +85,7 @@ class _Knowledge:
     examples: Tensor | None = None
     sources: Sequence[Source] = ()
     measure_doubt: Callable[[Tensor], Tensor] | None = None
+    doubt_power: float = 1.0
     text_columns: Sequence[str] = ()
 
 
@@ -177,7 +182,7 @@ def suggest(
         return []
     weights = candidates.copies
     if knowledge.measure_doubt is not None:
-        weights = weights * _rank(candidates.doubts)
+        weights = weights * _rank(candidates.doubts) ** knowledge.doubt_power
     rows = cover(candidates.embeddings, weights, knowledge.examples, min(n, n_found))
     return candidates.positions[rows].tolist()
 
@@ -229,8 +234,22 @@ def _consult_single_label(classifier: PrototypicalClassifier) -> _Knowledge:
         examples=state.memory.examples.cpu().float(),
         sources=[source for source, _ in state.memory.labelled_sources()],
         measure_doubt=measure_doubt,
+        doubt_power=_choose_doubt_power(classifier),
         text_columns=text_columns_of(classifier),
     )
+
+
+def _choose_doubt_power(classifier: PrototypicalClassifier) -> float:
+    """Return a power that rises as the model improves. A weak model must still explore the pool."""
+    accuracies = [each for each in classifier.leave_one_out().values() if each is not None]
+    if not accuracies:
+        return 1.0
+    accuracy = statistics.fmean(accuracies)
+    # With this power, the mean weight of the items equals the model's rate of mistakes.
+    power = math.inf if accuracy == 1 else accuracy / (1 - accuracy)
+    # With very few examples per class, that rate is not yet reliable.
+    examples_per_class = int(classifier.counts.sum()) / len(classifier.classes)
+    return max(1.0, min(power, examples_per_class, _MAX_DOUBT_POWER))
 
 
 def _consult_multi_label(classifier: MultiLabelClassifier) -> _Knowledge:
