@@ -12,7 +12,8 @@ from PIL import Image
 from torch import nn
 
 import fewshot
-from fewshot import Conv4Encoder, _quantization, runtime
+from fewshot import Conv4Encoder, runtime
+from fewshot._graphs import _quantization
 from fewshot.datasets import Preprocess
 from fewshot.export import Int8Report, to_onnx
 
@@ -49,6 +50,7 @@ def test_a_transformer_multiplies_integers_and_its_head_stays_exact(cli, tmp_pat
 
     operators, _ = read_graph("m.onnx")
     assert operators.count("MatMulInteger") == 2 * 6  # Each of the two blocks has six matrices.
+    assert "IsNaN" not in operators
     assert str(ROOT).encode() not in Path("m.onnx").read_bytes()
     queries = ["the card", "loan " * 9, "z"]
     served = runtime.load("m.onnx").predict_proba(queries)

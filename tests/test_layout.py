@@ -25,7 +25,7 @@ LAYERS = [
     BLOCKS,
     ["losses", "classifiers", "evaluation", "plots"],
     [
-        *("fitting", "anomalies", "training", "recipes", "_models", "_quantization", "export"),
+        *("fitting", "anomalies", "training", "recipes", "_models", "_graphs", "export"),
         "sklearn",
     ],
     ["cli"],

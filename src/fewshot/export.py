@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,9 +15,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fewshot import runtime
+from fewshot._graphs import (
+    Peaks,
+    list_nodes,
+    list_rounded_inputs,
+    quantize_encoder,
+    scale_output,
+    simplify_attention,
+)
 from fewshot._kinds import Batching, Kind, Preparation, UnreadableFile, describe_preparation
 from fewshot._models import Drift, FittedModel, Model, TensorFunction, as_model
-from fewshot._quantization import list_nodes, quantize_encoder, scale_output
 from fewshot._storage import check_writable, write_atomically
 from fewshot._validation import PathLike, require
 
@@ -35,6 +42,8 @@ _FEATURES = "features"
 # An export in 8 bits is measured on at most this many of the model's examples.
 _MAX_CHECKED_TEXTS = 1000
 _MAX_CHECKED_FILES = 200
+# The peaks of the features inside the encoder are measured on at most this many examples.
+_MAX_FOR_PEAKS = 32
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ def to_onnx(
         if not int8:
             _save(proto, path)
             return None
-        quantize_encoder(proto.graph)
+        quantize_encoder(proto.graph, _measure_peaks(proto, model))
         _check_finite(proto, sample)
         features = _embed_examples(proto, model)
     drift = model.measure_drift(features) if features else None
@@ -153,6 +162,7 @@ def _export(model: Model, example: Tensor | None) -> tuple["ModelProto", _Sample
     if model.text_columns:
         metadata["text_columns"] = list(model.text_columns)
     proto = _trace(function, sample, metadata)
+    simplify_attention(proto.graph)
     _check_outputs(proto, sample, expected)
     return proto, sample
 
@@ -289,6 +299,38 @@ def _check_outputs(proto: "ModelProto", sample: _Sample, expected: dict[str, Ten
 # Measuring an export in 8 bits.
 
 
+def _measure_peaks(proto: "ModelProto", model: Model) -> Peaks:
+    """Run some examples through the graph, and note the peaks of the tensors to be rounded."""
+    kind = model.input_kind
+    names = list_rounded_inputs(proto.graph)
+    if kind is None or not names:
+        return {}
+    n_outputs = len(proto.graph.output)
+    for name in names:  # Only an output of a graph can be read.
+        proto.graph.output.add(name=name)
+    session = _open_session(proto)
+    del proto.graph.output[n_outputs:]
+
+    peaks: dict[str, NDArray[np.float32]] = {}
+    for example in _spread(model.list_example_files(), _MAX_FOR_PEAKS):
+        try:
+            item = kind.read(example, model.preprocess)
+        except (FileNotFoundError, UnreadableFile):
+            continue  # _read_examples reports such files.
+        tensors = session.run(names, kind.batching.stack([item], model.preprocess))
+        for name, tensor in zip(names, tensors, strict=True):
+            magnitudes = np.abs(tensor).reshape(-1, tensor.shape[-1])
+            peaks[name] = np.maximum(magnitudes.max(0), peaks.get(name, 0))
+    return peaks
+
+
+def _spread(names: Iterable[str], limit: int) -> list[str]:
+    """Return the different names, or an even spread of them if there are more than ``limit``."""
+    distinct = list(dict.fromkeys(names))
+    stride = max(1, math.ceil(len(distinct) / limit))
+    return distinct[::stride]
+
+
 def _check_finite(proto: "ModelProto", sample: _Sample) -> None:
     if not all(np.isfinite(output).all() for output in _run_sample(proto, sample, None)):
         raise ValueError(
@@ -322,10 +364,8 @@ def _embed_examples(proto: "ModelProto", model: Model) -> dict[str, Tensor]:
 
 def _read_examples(model: Model, kind: Kind) -> Iterator[dict[str, object]]:
     """Yield batches of prepared examples by name. Of many examples, take an even spread."""
-    names = list(dict.fromkeys(model.list_example_files()))
     limit = _MAX_CHECKED_FILES if kind.are_files else _MAX_CHECKED_TEXTS
-    stride = max(1, math.ceil(len(names) / limit))
-    names = names[::stride]
+    names = _spread(model.list_example_files(), limit)
     lost = []
     for start in range(0, len(names), kind.batch_size):
         batch = {}

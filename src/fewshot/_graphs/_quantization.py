@@ -5,23 +5,30 @@ rounded to 8 bits while the graph runs. Convolutions are slower with integers in
 their weights are only stored in 8 bits, and become floats again when the file is opened. So do
 the tables of tokens.
 
+All features of a product's input are rounded with one step, so a few large features would leave few
+levels for the others. Those features are therefore scaled down first, and their weights are scaled
+up to match. This is SmoothQuant (Xiao et al., 2023).
+
 onnxruntime's ``quantize_dynamic`` writes the same products. It is not used, because it has no such
 treatment of convolutions, and because it configures the logging of the whole program.
 """
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fewshot._graphs._editing import remove_unused
 from fewshot._validation import require
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, NodeProto
+    from onnx import GraphProto, NodeProto, TensorProto
 
-__all__ = ["list_nodes", "quantize_encoder", "scale_output"]
+# For the input of a product, by its name, the largest magnitude that each feature has had.
+Peaks = Mapping[str, NDArray[np.float32]]
 
 # For each operator that has weights, their position among its inputs.
 _WEIGHT_POSITIONS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0, "Transpose": 0}
@@ -34,9 +41,22 @@ _MODULES_KEY = "pkg.torch.onnx.name_scopes"
 _ENCODER_NAME = re.compile(r"\bencoder\b")
 
 
-def quantize_encoder(graph: "GraphProto") -> None:
-    """Change a graph in place. The encoder is whatever came from a module named ``encoder``."""
-    rewriter = _Rewriter(graph)
+def list_rounded_inputs(graph: "GraphProto") -> list[str]:
+    """Name the tensors whose peaks :func:`quantize_encoder` can use."""
+    weights = _find_weights(graph)
+    products = [node for node in graph.node if _becomes_integer_product(node, weights)]
+    n_uses = Counter(node.input[1] for node in products)
+    # A weight that several products share cannot be scaled to suit each of their inputs.
+    unsuitable = {node.input[0] for node in products if n_uses[node.input[1]] > 1}
+    return sorted({node.input[0] for node in products} - unsuitable)
+
+
+def quantize_encoder(graph: "GraphProto", peaks: Peaks) -> None:
+    """Change a graph in place. The encoder is whatever came from a module named ``encoder``.
+
+    An input that has no ``peaks`` is rounded without being scaled.
+    """
+    rewriter = _Rewriter(graph, peaks)
     for node in graph.node:
         rewriter.rewrite(node)
     if not rewriter.rounded_weights:
@@ -46,19 +66,7 @@ def quantize_encoder(graph: "GraphProto") -> None:
         )
     del graph.node[:]
     graph.node.extend(rewriter.nodes)
-    _remove_unused_weights(graph)
-
-
-def scale_output(graph: "GraphProto", name: str, factor: float) -> None:
-    """Multiply one output of a graph by a factor. The other outputs stay as they are."""
-    onnx = require("onnx", "onnx")
-    unscaled = f"{name}.unscaled"
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [unscaled if each == name else each for each in names]
-    constant = onnx.numpy_helper.from_array(np.array(factor, np.float32), f"{name}.factor")
-    graph.initializer.append(constant)
-    graph.node.append(onnx.helper.make_node("Mul", [unscaled, constant.name], [name]))
+    remove_unused(graph)
 
 
 class _Rewriter:
@@ -69,17 +77,24 @@ class _Rewriter:
         rounded_weights: The names of the weights that now have a version in 8 bits.
     """
 
-    def __init__(self, graph: "GraphProto") -> None:
+    def __init__(self, graph: "GraphProto", peaks: Peaks) -> None:
         self.nodes: list[NodeProto] = []
         self.rounded_weights: set[str] = set()
         self._onnx = require("onnx", "onnx")
         self._graph = graph
-        self._weights = {
-            tensor.name: tensor
-            for tensor in graph.initializer
-            if tensor.data_type == self._onnx.TensorProto.FLOAT and len(tensor.dims) >= 2
-        }
+        self._weights = _find_weights(graph)
         self._defined: set[str] = set()
+        self._divisors = {rows: self._choose_divisors(rows, peaks[rows]) for rows in peaks}
+
+    def _choose_divisors(self, rows: str, peaks: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Return a divisor for each feature, which shares its size between input and weights."""
+        matrices = [
+            self._read(node.input[1])
+            for node in self._graph.node
+            if _becomes_integer_product(node, self._weights) and node.input[0] == rows
+        ]
+        weight_peaks = np.abs(np.hstack(matrices)).max(1)
+        return np.sqrt(_relative_to_median(peaks) / _relative_to_median(weight_peaks))
 
     def rewrite(self, node: "NodeProto") -> None:
         """Add the nodes that take the place of one node of the old graph."""
@@ -89,7 +104,7 @@ class _Rewriter:
             return
         weight = node.input[position]
         self.rounded_weights.add(weight)
-        if node.op_type == "MatMul" and len(self._weights[weight].dims) == 2:
+        if _becomes_integer_product(node, self._weights):
             self._multiply_integers(node.input[0], weight, node.output[0])
         else:
             node.input[position] = self._restore_floats(weight)
@@ -98,8 +113,13 @@ class _Rewriter:
     def _multiply_integers(self, rows: str, weight: str, product: str) -> None:
         """Add the pattern of nodes that onnxruntime runs as one fast operator."""
         integers, steps = f"{weight}.int7", f"{weight}.int7_steps"
+        divisors = self._divisors.get(rows)
+        if divisors is not None:
+            rows = self._divide(rows, divisors)
         if integers not in self._defined:
             columns = self._read(weight).T
+            if divisors is not None:
+                columns = columns * divisors
             rounded_columns, column_steps = _round_rows(columns, _LARGEST_MULTIPLIED)
             self._add_constant(integers, rounded_columns.T)
             self._add_constant(steps, column_steps.ravel())
@@ -110,6 +130,14 @@ class _Rewriter:
         self._add_cast(f"{product}.int32", f"{product}.unscaled")
         self._add_node("Mul", [step, steps], [f"{product}.steps"])
         self._add_node("Mul", [f"{product}.unscaled", f"{product}.steps"], [product])
+
+    def _divide(self, rows: str, divisors: NDArray[np.float32]) -> str:
+        """Divide each feature of a tensor, and return the name of the result."""
+        divided = f"{rows}.divided"
+        if divided not in self._defined:
+            self._add_constant(f"{rows}.factors", 1 / divisors)
+            self._add_node("Mul", [rows, f"{rows}.factors"], [divided])
+        return divided
 
     def _restore_floats(self, weight: str) -> str:
         """Store a weight in 8 bits, and return the name of the floats that are made from it."""
@@ -140,6 +168,34 @@ class _Rewriter:
         self._defined.update(outputs)
 
 
+def _find_weights(graph: "GraphProto") -> dict[str, "TensorProto"]:
+    """Return the constants that are floats and have at least two axes, by their names."""
+    float_type = require("onnx", "onnx").TensorProto.FLOAT
+    return {
+        tensor.name: tensor
+        for tensor in graph.initializer
+        if tensor.data_type == float_type and len(tensor.dims) >= 2
+    }
+
+
+def _becomes_integer_product(node: "NodeProto", weights: Mapping[str, "TensorProto"]) -> bool:
+    if node.op_type != "MatMul" or node.input[1] not in weights:
+        return False
+    return len(weights[node.input[1]].dims) == 2 and _in_encoder(node)
+
+
+def _relative_to_median(peaks: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Divide peaks by their median, and raise the smaller ones to 1.
+
+    A feature that was quiet in the examples may be large in a new input. So its small peak must not
+    lead to scaling it up.
+    """
+    median = np.median(peaks)
+    if median == 0:
+        return np.ones_like(peaks)
+    return np.maximum(peaks / median, 1)
+
+
 def _in_encoder(node: "NodeProto") -> bool:
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     return _ENCODER_NAME.search(metadata.get(_MODULES_KEY, "")) is not None
@@ -158,18 +214,3 @@ def _round_rows(
     peaks = np.abs(values).max(axis=tuple(range(1, values.ndim)), keepdims=True)
     steps = np.maximum(peaks / largest, np.finfo(np.float32).tiny)
     return np.round(values / steps).astype(np.int8), steps
-
-
-def _remove_unused_weights(graph: "GraphProto") -> None:
-    used = {name for node in list_nodes(graph) for name in node.input}
-    for position in reversed(range(len(graph.initializer))):
-        if graph.initializer[position].name not in used:
-            del graph.initializer[position]
-
-
-def list_nodes(graph: "GraphProto") -> Iterator["NodeProto"]:
-    """Yield the nodes of a graph, also those inside its branches and loops."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from list_nodes(attribute.g)
