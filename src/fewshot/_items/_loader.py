@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -56,6 +56,7 @@ if TYPE_CHECKING:
 _FILES_CHECKED_AT_ONCE = 64
 
 CollateFn = Callable[[list[Any]], Any]
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -67,12 +68,22 @@ class Batch:
         size: The number of items in ``inputs``. It is ``None`` if a ``DataLoader`` does not say.
         labels: The labels that a ``DataLoader`` gave, if any.
         unreadable: The errors of the files that were left out, by their position among all items.
+        positions: The positions of the items in ``inputs``. A ``DataLoader``'s items have none.
     """
 
     inputs: object
     size: int | None
     labels: object = None
     unreadable: dict[int, UnreadableFile] = field(default_factory=dict)
+    positions: Sequence[int] = ()
+
+    def insert_errors(self, results: Iterable[_Result]) -> Iterable[_Result | UnreadableFile]:
+        """Given a result for each item in ``inputs``, put the errors in their places among them."""
+        if not self.unreadable:
+            return results
+        by_position: dict[int, _Result | UnreadableFile] = dict(self.unreadable)
+        by_position.update(zip(self.positions, results, strict=True))
+        return [by_position[position] for position in sorted(by_position)]
 
 
 class Loader:
@@ -108,6 +119,11 @@ class Loader:
     def names(self) -> list[str] | None:
         """The path or text of each item, unless a ``collate_fn`` may make something else of it."""
         return self.items.names if self._collate_fn is None else None
+
+    def names_in(self, batch: Batch) -> list[str] | None:
+        """Return the names of a batch's readable items, if the items have names."""
+        names = self.names
+        return None if names is None else [names[position] for position in batch.positions]
 
     @property
     def expected_count(self) -> int | None:
@@ -185,6 +201,9 @@ class Loader:
             batches = self._collate(groups, text_notes)
         with self._progress_bar(len(self._positions)) as bar:
             for group, batch in zip(groups, batches, strict=True):
+                batch.positions = group
+                if batch.unreadable:
+                    batch.positions = [each for each in group if each not in batch.unreadable]
                 yield batch
                 bar.update(len(group))
         text_notes.warn()

@@ -18,7 +18,7 @@ from fewshot._core import check_images, device_of, in_mode, input_column
 from fewshot._files import are_paths, rows_in
 from fewshot._inspection import Inspection
 from fewshot._items import Batch, Items, Loader, open_items, preprocess_of
-from fewshot._kinds import IMAGES, Kind, kind_of
+from fewshot._kinds import IMAGES, Kind, UnreadableFile, kind_of
 from fewshot._validation import PathLike, check_numbers
 from fewshot.anomalies._bank import Bank, find_discounts, join_depths, to_scores
 from fewshot.anomalies._good_pictures import open_good_pictures
@@ -236,19 +236,15 @@ class AnomalyDetector(nn.Module):
         return self._answer_all(loader, self.threshold)
 
     def _answer_all(self, loader: Loader, threshold: float) -> Iterator[Inspection]:
-        start = 0
         for batch, scores, maps in self._measure_batches(loader, skip_unreadable=True):
-            results = zip(scores.tolist(), maps.float().numpy(force=True), strict=True)
-            positions = range(start, start + len(scores) + len(batch.unreadable))
-            start = positions.stop
-            for position in positions:
-                error = batch.unreadable.get(position)
-                if error is not None:
-                    yield Inspection(error.path, error=error)
-                    continue
-                score, heatmap = next(results)
-                path = None if loader.names is None else loader.names[position]
-                yield Inspection(path, score > threshold, score, heatmap)
+            paths = loader.names_in(batch) or [None] * len(scores)
+            results = zip(paths, scores.tolist(), maps.float().numpy(force=True), strict=True)
+            for result in batch.insert_errors(results):
+                if isinstance(result, UnreadableFile):
+                    yield Inspection(result.path, error=result)
+                else:
+                    path, score, heatmap = result
+                    yield Inspection(path, score > threshold, score, heatmap)
 
     def report(self, inputs: object, labels: object = None, *, progress: bool = False) -> Report:
         """Test the detector on pictures with the label ``good``, and with any labels for defects.

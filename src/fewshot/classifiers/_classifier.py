@@ -38,7 +38,7 @@ from fewshot._items import (
     open_items,
     preprocess_of,
 )
-from fewshot._kinds import TEXTS, Kind, is_unreadable_text, kind_of
+from fewshot._kinds import TEXTS, Kind, UnreadableFile, is_unreadable_text, kind_of
 from fewshot._validation import Label, PathLike
 from fewshot.classifiers._calibration import (
     DEFAULT_KEEP,
@@ -487,7 +487,6 @@ class PrototypicalClassifier(nn.Module):
         state = self._fitted_state()
         loader.warn_if_unordered()
         batches = self._embed_batches(state, loader, skip_unreadable=True)
-        start = 0
         while True:
             # The caller's code runs between the batches, so the modes are restored each time.
             with in_mode(self, training=False):
@@ -495,17 +494,15 @@ class PrototypicalClassifier(nn.Module):
             if embedded is None:
                 return
             batch, embeddings = embedded
-            positions = range(start, start + len(embeddings) + len(batch.unreadable))
-            start = positions.stop
-            names = None
-            if loader.names is not None:
-                names = [loader.names[i] for i in positions if i not in batch.unreadable]
+            names = loader.names_in(batch)
             answers = make_answers(
                 state, embeddings, self._logit_scale, names, self._kind, rejection
             )
-            for position in positions:
-                error = batch.unreadable.get(position)
-                yield next(answers) if error is None else Answer(error.path, error=error)
+            for result in batch.insert_errors(answers):
+                if isinstance(result, UnreadableFile):
+                    yield Answer(result.path, error=result)
+                else:
+                    yield result
 
     # Testing.
 

@@ -31,7 +31,7 @@ from fewshot._items import (
     open_multi_label_items,
     preprocess_of,
 )
-from fewshot._kinds import TEXTS, Kind, Tokenize, kind_of, pad_texts, path_and_text
+from fewshot._kinds import TEXTS, Kind, Tokenize, UnreadableFile, kind_of, pad_texts, path_and_text
 from fewshot._validation import Label, PathLike
 from fewshot.classifiers._label_names import label_phrases
 from fewshot.classifiers._multi_label_head import MultiLabelHead, solve_head
@@ -193,7 +193,6 @@ class MultiLabelClassifier(nn.Module):
         threshold = self.threshold
         loader.warn_if_unordered()
         batches = embed_multi_label_batches(self, loader, skip_unreadable)
-        start = 0
         while True:
             # The caller's code runs between the batches, so the modes are restored each time.
             with in_mode(self, training=False):
@@ -201,16 +200,15 @@ class MultiLabelClassifier(nn.Module):
             if embedded is None:
                 return
             batch, embeddings = embedded
-            rows = iter(state.head.probabilities(embeddings).tolist())
-            stop = start + len(embeddings) + len(batch.unreadable)
-            for position in range(start, stop):
-                if error := batch.unreadable.get(position):
-                    yield MultiLabelAnswer(error.path, error=error)
-                    continue
-                name = None if loader.names is None else loader.names[position]
-                path, text = path_and_text(name, self._input_kind)
-                yield make_multi_label_answer(path, text, state.classes, next(rows), threshold)
-            start = stop
+            rows = state.head.probabilities(embeddings).tolist()
+            names = loader.names_in(batch) or [None] * len(rows)
+            for result in batch.insert_errors(zip(names, rows, strict=True)):
+                if isinstance(result, UnreadableFile):
+                    yield MultiLabelAnswer(result.path, error=result)
+                else:
+                    name, row = result
+                    path, text = path_and_text(name, self._input_kind)
+                    yield make_multi_label_answer(path, text, state.classes, row, threshold)
 
     # Testing.
 

@@ -325,12 +325,9 @@ def _embed_sample(
     encoder = knowledge.model.encoder
     batch_size = _ROWS_AT_ONCE if encoder is None else batch_size_for(encoder)
     loader = Loader(pool.select(positions), encoder, batch_size, progress=progress)
-    start = 0
     for batch, embeddings in knowledge.embed(loader):
         errors += batch.unreadable.values()
-        stop = start + len(embeddings) + len(batch.unreadable)
-        readable = [index for index in range(start, stop) if index not in batch.unreadable]
-        start = stop
+        readable = batch.positions
         if not readable:
             continue
         doubts = embeddings.new_zeros(len(embeddings))
