@@ -28,7 +28,7 @@ import fewshot
 from fewshot.encoders import PretrainedEncoder
 
 DINOV2 = "facebook/dinov2-small"
-N_DRAWS = 5
+N_DRAWS = 20
 N_GOOD_TESTED = 200
 HIT_DISTANCE = 0.06  # as a share of the picture's sides
 KNOWN_GRIDS = {}

@@ -1,8 +1,11 @@
-"""The 8-bit export beside the float32 one: python benchmarks/int8.py DATA [TASK ...] [--speed]
+"""The 8-bit export beside the float32 one: python benchmarks/int8.py DATA [TASK ...]
 
 DATA holds intents/banking77, eurosat-sample, and ucmerced with train and test. Each model is fitted
 on 5 examples per class. Both of its files are served by fewshot.runtime. With --speed, only the
 time is measured, from texts or files to answers.
+
+On a small test set, a few lucky or unlucky photos decide the difference. So --redraw embeds all
+photos of a task with the encoders in both files, and compares them over many draws of the examples.
 """
 
 import argparse
@@ -12,14 +15,20 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
+import torch
+from cached_encoders import WIDTH
 from measure import compare
 
 import fewshot
 from fewshot import runtime
+from fewshot.encoders import declare
 from fewshot.export import to_onnx
 
 N_EXAMPLES = 5
 N_PHOTOS_TESTED = 45  # of each class
+N_REDRAWS = 30
 N_TIMED = {"text": 512, "path": 24}
 
 
@@ -82,17 +91,53 @@ def print_speed(name, files, items):
     compare(f"{name}: 8 bits, then float32", rounded, exact, per=n_timed, rounds=3, memory=False)
 
 
-def run(name, root, only_speed):
+def embed_with_file(file, photos, preprocess):
+    """Return what the encoder in a file passes to the file's head."""
+    proto = onnx.load(file)
+    proto.graph.output.add(name="features")
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    rows = []
+    for start in range(0, len(photos), 8):
+        batch = np.stack([preprocess(photo) for photo in photos[start : start + 8]])
+        rows += session.run(["features"], {"inputs": batch})
+    return torch.from_numpy(np.concatenate(rows))
+
+
+def print_redrawn(name, files, pairs, preprocess):
+    """As in an export, each head is fitted in float32, and then gets features in 8 bits."""
+    photos, names = zip(*pairs, strict=True)
+    labels = np.unique(names, return_inverse=True)[1]
+    exact, rounded = (embed_with_file(file, photos, preprocess) for file in files)
+    encoder = torch.nn.Identity()
+    declare(encoder, widths=(WIDTH,) * (exact.shape[1] // WIDTH), normalize=True)
+    differences = []
+    for seed in range(N_REDRAWS):
+        order = np.random.default_rng(seed).permutation(len(labels))
+        by_class = [order[labels[order] == label] for label in set(labels)]
+        fitted = np.concatenate([rows[:N_EXAMPLES] for rows in by_class])
+        tested = np.setdiff1d(order, fitted)
+        model = fewshot.fit(exact[fitted], labels[fitted], encoder=encoder)
+        before, after = (model.score(rows[tested], labels[tested]) for rows in (exact, rounded))
+        differences.append(100 * (after - before))
+    print(
+        f"{name}, {N_REDRAWS} draws: the difference has the mean {np.mean(differences):+.2f} "
+        f"and the standard deviation {np.std(differences, ddof=1):.2f}"
+    )
+
+
+def run(name, arguments):
     read, encoder = TASKS[name]
-    examples, test = read(root)
+    examples, test = read(arguments.data)
     model = fewshot.fit(*map(list, zip(*examples, strict=True)), encoder=encoder, device="cpu")
     items, labels = map(list, zip(*test, strict=True))
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, "float32.onnx"), Path(folder, "int8.onnx")]
         to_onnx(model, files[0])
         print(to_onnx(model, files[1], int8=True))
-        if only_speed:
+        if arguments.speed:
             print_speed(name, files, items)
+        elif arguments.redraw:
+            print_redrawn(name, files, examples + test, model.encoder.preprocess)
         else:
             print_accuracy(name, files, items, np.array(labels))
 
@@ -102,9 +147,10 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("tasks", nargs="*", help=", ".join(TASKS))
     parser.add_argument("--speed", action="store_true", help="measure only the time")
+    parser.add_argument("--redraw", action="store_true", help="for the tasks with photos")
     arguments = parser.parse_args()
-    if not arguments.speed:
+    if not (arguments.speed or arguments.redraw):
         print("Pairs are float32 / 8 bits.")
         print("| Task | Test items | MB | Accuracy | Difference | Answers changed | Accepted |")
     for task in arguments.tasks or TASKS:
-        run(task, arguments.data, arguments.speed)
+        run(task, arguments)

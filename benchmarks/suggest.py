@@ -76,7 +76,7 @@ def compare(name, task, encoder, to_inputs, arguments):
         pools.append([task.pool[index] for index in drawn])
     for method, choose in METHODS.items():
         scores = [list(label_in_rounds(choose, p, task.test, encoder, to_inputs)) for p in pools]
-        cells = " | ".join(f"{100 * mean:.1f}" for mean in np.mean(scores, 0))
+        cells = " | ".join(f"{100 * mean:.2f}" for mean in np.mean(scores, 0))
         print(f"| {name} | {size} | {method} | {cells} |", flush=True)
 
 
@@ -120,7 +120,7 @@ def main():
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--validation", action="store_true", help="score a third of the pool")
     parser.add_argument("--cache", type=Path, help="a folder to keep the embeddings in")
-    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--scale", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # So few labels give many notes on small classes.
