@@ -237,7 +237,7 @@ class AnomalyDetector(nn.Module):
 
     def _answer_all(self, loader: Loader, threshold: float) -> Iterator[Inspection]:
         for batch, scores, maps in self._measure_batches(loader, skip_unreadable=True):
-            paths = loader.names_in(batch) or [None] * len(scores)
+            paths: Sequence[str | None] = loader.names_in(batch) or [None] * len(scores)
             results = zip(paths, scores.tolist(), maps.float().numpy(force=True), strict=True)
             for result in batch.insert_errors(results):
                 if isinstance(result, UnreadableFile):

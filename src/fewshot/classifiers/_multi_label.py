@@ -201,7 +201,7 @@ class MultiLabelClassifier(nn.Module):
                 return
             batch, embeddings = embedded
             rows = state.head.probabilities(embeddings).tolist()
-            names = loader.names_in(batch) or [None] * len(rows)
+            names: Sequence[str | None] = loader.names_in(batch) or [None] * len(rows)
             for result in batch.insert_errors(zip(names, rows, strict=True)):
                 if isinstance(result, UnreadableFile):
                     yield MultiLabelAnswer(result.path, error=result)
