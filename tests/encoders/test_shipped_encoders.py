@@ -24,7 +24,12 @@ def test_it_loads_with_its_preprocessing_and_training_classes():
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe_name"), [("conv4-omniglot", "omniglot-tuned"), (NAME, "cifar-fs-fast")]
+    ("name", "recipe_name"),
+    [
+        ("conv4-omniglot", "omniglot-tuned"),
+        (NAME, "cifar-fs-fast"),
+        ("conv4-mini-imagenet", "mini-imagenet-fast"),
+    ],
 )
 def test_it_records_its_recipe_and_seed(name, recipe_name):
     settings = find_run(name).read("settings")

@@ -43,8 +43,8 @@ _STATUS_INTERRUPTED = 130
 _STATUS_BROKEN_PIPE = 141
 
 _ENCODER_SOURCES = (
-    "a folder from fewshot train, the built-in conv4-omniglot or conv4-cifar-fs, a Hugging Face "
-    "model id, or a local model folder"
+    "a folder from fewshot train, a built-in encoder (conv4-omniglot, conv4-cifar-fs or "
+    "conv4-mini-imagenet), a Hugging Face model id, or a local model folder"
 )
 
 

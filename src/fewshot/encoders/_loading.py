@@ -61,8 +61,8 @@ def load_encoder(source: PathLike, encoder: nn.Module | None = None) -> nn.Modul
     Args:
         source: A run's folder, a Hugging Face model id or a local model folder. An image model
             gives a :class:`PretrainedEncoder`, and a text model gives a :class:`TextEncoder`.
-            ``"conv4-omniglot"`` and ``"conv4-cifar-fs"`` name encoders that come with the package,
-            unless there is a folder of that name.
+            ``"conv4-omniglot"``, ``"conv4-cifar-fs"`` and ``"conv4-mini-imagenet"`` name encoders
+            that come with the package, unless there is a folder of that name.
         encoder: If the run trained a module of your own, an instance to load the weights into.
     """
     try:
