@@ -27,20 +27,35 @@ def simplify_attention(graph: "GraphProto") -> None:
     """Change a graph in place. Attention that is written in any other way stays as it is."""
     origins = _Origins(graph)
     for guard in graph.node:
-        softmax = _find_guarded_softmax(guard, origins)
-        addition = None if softmax is None else origins.node("Add", softmax.input[0])
-        offsets = None if addition is None else origins.node("Where", addition.input[1])
-        if softmax is None or addition is None or offsets is None:
-            continue
-        mask, where_true, where_false = offsets.input
-        if not (origins.is_all(where_true, 0) and origins.is_finite(where_false)):
-            continue
-        guard.op_type = "Identity"
-        guard.input[:] = softmax.output
-        expansion = origins.node("Expand", mask)
-        if origins.is_all(mask if expansion is None else expansion.input[0], True):
-            softmax.input[0] = addition.input[0]
+        _simplify_layer(guard, origins)
     remove_unused(graph)
+
+
+def _simplify_layer(guard: "NodeProto", origins: "_Origins") -> None:
+    """If a node is the last of the four steps, bypass the steps that have no effect."""
+    softmax = _find_guarded_softmax(guard, origins)
+    if softmax is None:
+        return
+    addition = origins.node("Add", softmax.input[0])
+    if addition is None:
+        return
+    scores, offsets = addition.input
+    choice = origins.node("Where", offsets)
+    if choice is None:
+        return
+    mask, where_true, where_false = choice.input
+    if not (origins.is_all(where_true, 0) and origins.is_finite(where_false)):
+        return
+
+    # With finite offsets, the softmax gives no NaN that the guard would have to replace.
+    guard.op_type = "Identity"
+    guard.input[:] = softmax.output
+
+    expansion = origins.node("Expand", mask)
+    if expansion is not None:
+        mask = expansion.input[0]  # Expanding a mask only repeats its values.
+    if origins.is_all(mask, True):
+        softmax.input[0] = scores
 
 
 def _find_guarded_softmax(guard: "NodeProto", origins: "_Origins") -> "NodeProto | None":

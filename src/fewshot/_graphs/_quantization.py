@@ -27,7 +27,7 @@ from fewshot._validation import require
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto, TensorProto
 
-# For the input of a product, by its name, the largest magnitude that each feature has had.
+# This maps the name of a product's input to the largest absolute value of each of its features.
 Peaks = Mapping[str, NDArray[np.float32]]
 
 # For each operator that has weights, their position among its inputs.
@@ -87,7 +87,10 @@ class _Rewriter:
         self._divisors = {rows: self._choose_divisors(rows, peaks[rows]) for rows in peaks}
 
     def _choose_divisors(self, rows: str, peaks: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Return a divisor for each feature, which shares its size between input and weights."""
+        """Return a divisor for each feature of an input. Its weights are multiplied by the same.
+
+        A feature with a large peak gets a large divisor, unless its weights are large too.
+        """
         matrices = [
             self._read(node.input[1])
             for node in self._graph.node

@@ -57,7 +57,7 @@ def _resize_grid(grid: Tensor, shape: tuple[int, int]) -> Tensor:
 def find_discounts(distances: Tensor) -> Tensor:
     """Map the ``(*, P)`` distances of each picture's patches to the ``(*,)`` amounts to subtract.
 
-    Another exposure raises all of a picture's distances, while a defect raises only a few. The
+    A change of lighting raises all of a picture's distances, while a defect raises only a few. The
     whole mean is not subtracted, so that a picture which is wrong everywhere still fails.
     """
     return _DISCOUNTED_SHARE * distances.mean(-1)
@@ -130,7 +130,7 @@ class Bank:
                 discounts[owner] = find_discounts(distances)
         for owner in partial:
             # Only the most unusual patches of this picture are left, so it cannot be scored again.
-            # But its score cannot be higher than that of the worst of those patches.
+            # But its score cannot exceed the distance of the worst of them, less its discount.
             patches = everything.patches[everything.owners == owner]
             worst = bank.measure_distances(patches, left_out=owner).max()
             scores[owner] = torch.minimum(scores[owner], (worst - discounts[owner]).relu())

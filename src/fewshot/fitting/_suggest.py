@@ -62,7 +62,8 @@ _MIN_NEIGHBOURS = 50
 # The least radius, as a share of the typical distance between two items. Without it, one large and
 # tight group would get many picks before a small group gets its first.
 _MIN_RADIUS = 0.65
-_MAX_DOUBT_POWER = 4
+
+_MAX_DOUBT_POWER = 4  # See _choose_doubt_power.
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,8 @@ class _Knowledge:
         sources: The files or texts of the labelled items.
         measure_doubt: Maps ``(B, D)`` embeddings to ``(B,)`` values, which are high where the
             model is unsure.
-        doubt_power: The higher it is, the more the choice is limited to the most doubtful items.
+        doubt_power: The exponent on the rank of each item's doubt. A higher one favours the most
+            doubtful items more strongly.
         text_columns: The columns that the model reads from a table.
     """
 
@@ -245,7 +247,8 @@ def _choose_doubt_power(classifier: PrototypicalClassifier) -> float:
     if not accuracies:
         return 1.0
     accuracy = statistics.fmean(accuracies)
-    # With this power, the mean weight of the items equals the model's rate of mistakes.
+    # Ranks from 0 to 1 that are raised to the power p have the mean 1 / (p + 1). This power makes
+    # that mean equal to the model's rate of mistakes.
     power = math.inf if accuracy == 1 else accuracy / (1 - accuracy)
     # With very few examples per class, that rate is not yet reliable.
     examples_per_class = int(classifier.counts.sum()) / len(classifier.classes)

@@ -80,8 +80,10 @@ def tune_classifier(
     held_out: dict[int, HeldOutDistances] = {}
     n_trial_mistakes = 0
     for fold in range(_N_FOLDS):
+        if len(held_out) >= _ENOUGH_HELD_OUT:
+            break
         is_held_out = _fold_mask(columns, fold)
-        if len(held_out) >= _ENOUGH_HELD_OUT or not is_held_out.any():
+        if not is_held_out.any():
             continue
         trial = state_of(tune_and_fit(~is_held_out))
         measured = measure_held_out(trial, _fold_mask(trial.memory.example_columns, fold))
