@@ -20,11 +20,11 @@ def looped_score(picture, others):
     """For 150 patches, the worst 1% are two."""
     distances = []
     for patch in picture:
-        nearest = []
+        per_depth = []
         for part, good in zip(patch.split(WIDTHS), others.split(WIDTHS, 2), strict=True):
             per_picture = cosine_similarity(part, good, dim=-1).amax(1)
-            nearest += sorted(per_picture)[-2:]
-        distances.append(1 - sum(nearest) / 4)
+            per_depth.append(1 - sum(sorted(per_picture)[-2:]) / 2)
+        distances.append((per_depth[0] * per_depth[1]).sqrt())
     return sum(sorted(distances)[-2:]) / 2 - 0.5 * sum(distances) / len(distances)
 
 
@@ -69,7 +69,7 @@ def test_wide_patches_are_chosen_from_every_cluster_and_none_twice():
 def test_a_patch_of_zeros_matches_another():
     patches = torch.tensor([[0.0, 0.0], [1.0, 0.0]])
     one_picture = Bank(patches, torch.tensor([0, 0]), torch.zeros(1), torch.zeros(1), [2])
-    assert one_picture.measure_distances(patches).tolist() == [0, 0]
+    assert one_picture.measure_distances(patches).tolist() == pytest.approx([0, 0], abs=1e-5)
 
 
 def test_grids_of_other_sizes_are_joined_in_place_and_large_ones_are_pooled():

@@ -8,10 +8,12 @@ module. ``_processes`` keeps a distributed run in step, and ``_progress`` shows 
 from fewshot._core._checks import (
     MAX_EPISODES as MAX_EPISODES,
     check_embeddings as check_embeddings,
+    check_finite as check_finite,
     check_images as check_images,
     check_memory as check_memory,
     check_scale as check_scale,
     check_shapes as check_shapes,
+    check_width as check_width,
     is_traced as is_traced,
 )
 from fewshot._core._episodes import (

@@ -58,6 +58,23 @@ def _as_text(axes: list[str]) -> str:
     return f"({', '.join(axes)})"
 
 
+def check_finite(embeddings: Tensor) -> None:
+    """Refuse NaN and infinite values. On a GPU, this waits for the values to be computed."""
+    if not embeddings.isfinite().all():
+        raise ValueError(
+            "the embeddings have NaN or infinite values; check the inputs and the encoder"
+        )
+
+
+def check_width(embeddings: Tensor, fitted_width: int | None) -> None:
+    """Check ``(B, D)`` embeddings against the ``D`` of a model's examples, if it has any."""
+    if fitted_width is not None and embeddings.shape[1] != fitted_width:
+        raise ValueError(
+            f"the embeddings have D = {embeddings.shape[1]}, but those of the examples have D = "
+            f"{fitted_width}; pass inputs of the size that fit saw"
+        )
+
+
 def check_embeddings(
     value: object, name: str = "embeddings", *, allow_maps: bool = False
 ) -> Tensor:

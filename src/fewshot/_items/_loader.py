@@ -120,10 +120,12 @@ class Loader:
         """The path or text of each item, unless a ``collate_fn`` may make something else of it."""
         return self.items.names if self._collate_fn is None else None
 
-    def names_in(self, batch: Batch) -> list[str] | None:
-        """Return the names of a batch's readable items, if the items have names."""
+    def names_in(self, batch: Batch, n_results: int) -> list[str | None]:
+        """Return a name for each result of a batch. The names are ``None`` if items have none."""
         names = self.names
-        return None if names is None else [names[position] for position in batch.positions]
+        if names is None:
+            return [None] * n_results
+        return [names[position] for position in batch.positions]
 
     @property
     def expected_count(self) -> int | None:

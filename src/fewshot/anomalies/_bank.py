@@ -7,7 +7,8 @@ defect. Half of a picture's mean distance is then subtracted from each of its pa
 *score* is the mean of the highest 1% of these values.
 
 A patch holds features from several depths of the encoder, side by side. Each depth finds its own
-nearest patches, and the distances are averaged.
+nearest patches. Their distances are combined by the geometric mean, so that a depth whose distances
+are always larger does not count more than the others.
 """
 
 import math
@@ -24,6 +25,7 @@ from fewshot.encoders import flatten_grid
 _SHARE_OF_WORST_PATCHES = 0.01
 _DISCOUNTED_SHARE = 0.5
 _MAX_GRID_SIDE = 32
+_MIN_DISTANCE = 1e-6  # A smaller distance is only rounding, and may be negative.
 
 # The first limit is 14 MB. It keeps the search to about a fifth of the time of DINOv2-S.
 _MAX_VALUES = 3072 * 1152
@@ -54,19 +56,17 @@ def _resize_grid(grid: Tensor, shape: tuple[int, int]) -> Tensor:
     return grid
 
 
-def find_discounts(distances: Tensor) -> Tensor:
-    """Map the ``(*, P)`` distances of each picture's patches to the ``(*,)`` amounts to subtract.
+def score_pictures(distances: Tensor) -> tuple[Tensor, Tensor]:
+    """Map the ``(*, P)`` distances of each picture's patches to ``(*,)`` scores and discounts.
 
-    A change of lighting raises all of a picture's distances, while a defect raises only a few. The
-    whole mean is not subtracted, so that a picture which is wrong everywhere still fails.
+    The *discount* is the amount that was subtracted in a score. A change of lighting raises all of
+    a picture's distances, while a defect raises only a few. The whole mean is not subtracted, so
+    that a picture which is wrong everywhere still fails.
     """
-    return _DISCOUNTED_SHARE * distances.mean(-1)
-
-
-def to_scores(distances: Tensor) -> Tensor:
-    """Map the ``(*, P)`` distances of each picture's patches to ``(*,)`` scores."""
+    discounts = _DISCOUNTED_SHARE * distances.mean(-1)
     n_worst = math.ceil(_SHARE_OF_WORST_PATCHES * distances.shape[-1])
-    return distances.topk(n_worst).values.mean(-1) - find_discounts(distances)
+    scores = distances.topk(n_worst).values.mean(-1) - discounts
+    return scores, discounts
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +126,7 @@ class Bank:
             for owner in fold:
                 patches = everything.patches[everything.owners == owner]
                 distances = fold_bank.measure_distances(patches, left_out=owner)
-                scores[owner] = to_scores(distances)
-                discounts[owner] = find_discounts(distances)
+                scores[owner], discounts[owner] = score_pictures(distances)
         for owner in partial:
             # Only the most unusual patches of this picture are left, so it cannot be scored again.
             # But its score cannot exceed the distance of the worst of them, less its discount.
@@ -138,7 +137,8 @@ class Bank:
 
     def score_left_out(self, patches: Tensor, owner: int) -> Tensor:
         """Score the ``(P, D)`` patches of a good picture by the patches of the other pictures."""
-        return to_scores(self.measure_distances(patches, left_out=owner))
+        score, _ = score_pictures(self.measure_distances(patches, left_out=owner))
+        return score
 
     def measure_distances(self, queries: Tensor, left_out: int | None = None) -> Tensor:
         """Return the ``(*,)`` distances of ``(*, D)`` patches. One good picture may be left out."""
@@ -154,7 +154,8 @@ class Bank:
             with full_precision(query.device):
                 closeness = functional.linear(query, good, offsets)
             distances.append(squared_lengths(query) / 2 - self._average_two_pictures(closeness))
-        return torch.stack(distances).mean(0).relu()
+        logarithms = torch.stack(distances).clamp_min(_MIN_DISTANCE).log()
+        return logarithms.mean(0).exp()
 
     def _average_two_pictures(self, closeness: Tensor) -> Tensor:
         """Average the highest of ``(*, M)`` values with the highest one from another picture."""

@@ -14,13 +14,13 @@ from torch.nn import functional
 from typing_extensions import Self
 
 from fewshot import _storage
-from fewshot._core import check_images, device_of, in_mode, input_column
+from fewshot._core import check_finite, check_images, device_of, in_mode, input_column
 from fewshot._files import are_paths, rows_in
 from fewshot._inspection import Inspection
 from fewshot._items import Batch, Items, Loader, open_items, preprocess_of
 from fewshot._kinds import IMAGES, Kind, UnreadableFile, kind_of
 from fewshot._validation import PathLike, check_numbers
-from fewshot.anomalies._bank import Bank, find_discounts, join_depths, to_scores
+from fewshot.anomalies._bank import Bank, join_depths, score_pictures
 from fewshot.anomalies._good_pictures import open_good_pictures
 from fewshot.anomalies._report import Report, find_good_label, make_report
 from fewshot.encoders import FeatureMaps, embed_grids, pack, unpack
@@ -111,7 +111,7 @@ class AnomalyDetector(nn.Module):
                 input_shape = input_shape or list(images.shape[1:])
                 _check_shape(images, input_shape)
                 grid, widths = self._embed(images)
-                _check_finite(grid)
+                check_finite(grid)
                 waiting.append(grid.flatten(1, 2))
                 if len(pictures) >= 2 and _is_enough_to_join(waiting):
                     bank = bank.with_pictures(torch.cat(waiting), widths)
@@ -133,21 +133,23 @@ class AnomalyDetector(nn.Module):
         """Yield batches of the pictures that are not in ``pictures``, and append them there."""
         known = {picture.digest for picture in pictures}
         n_old = len(pictures)
-        position = 0
-        for batch in self._make_loader(items, progress).batches(self._device()):
+        n_read = 0
+        loader = self._make_loader(items, progress)
+        for batch in loader.batches(self._device()):
             images = _images_in(batch)
+            names = loader.names_in(batch, len(images))
+            n_read += len(images)
             new_rows = []
-            for row, image in enumerate(images):
+            for row, (image, name) in enumerate(zip(images, names, strict=True)):
                 digest = _hash(image)
                 if digest not in known:
                     known.add(digest)
                     new_rows.append(row)
-                    path = None if items.names is None else os.path.abspath(items.names[position])
+                    path = None if name is None else os.path.abspath(name)
                     pictures.append(_GoodPicture(path, digest))
-                position += 1
             if new_rows:
                 yield images[new_rows]
-        n_repeats = position - (len(pictures) - n_old)
+        n_repeats = n_read - (len(pictures) - n_old)
         if n_repeats > 0:
             warnings.warn(
                 f"pictures that repeat a good picture count only once; there are {n_repeats}",
@@ -237,7 +239,7 @@ class AnomalyDetector(nn.Module):
 
     def _answer_all(self, loader: Loader, threshold: float) -> Iterator[Inspection]:
         for batch, scores, maps in self._measure_batches(loader, skip_unreadable=True):
-            paths: Sequence[str | None] = loader.names_in(batch) or [None] * len(scores)
+            paths = loader.names_in(batch, len(scores))
             results = zip(paths, scores.tolist(), maps.float().numpy(force=True), strict=True)
             for result in batch.insert_errors(results):
                 if isinstance(result, UnreadableFile):
@@ -286,7 +288,7 @@ class AnomalyDetector(nn.Module):
             # The caller's code runs between the batches, so the modes are restored each time.
             with in_mode(self, training=False):
                 scores, maps = self(images)
-            _check_finite(scores)
+            check_finite(scores)
             yield batch, scores, maps
 
     def _measure_nothing(self) -> tuple[Tensor, Tensor]:
@@ -303,10 +305,10 @@ class AnomalyDetector(nn.Module):
         """Return the scores and the heat maps for the patches of these images."""
         bank = self._fitted_bank()
         distances = bank.to(grid.device).measure_distances(grid)
-        flat = distances.flatten(1)
-        discounted = (distances - find_discounts(flat)[:, None, None]).relu()
+        scores, discounts = score_pictures(distances.flatten(1))
+        discounted = (distances - discounts[:, None, None]).relu()
         maps = functional.interpolate(discounted[:, None], images.shape[2:], mode="bilinear")
-        return to_scores(flat), maps[:, 0]
+        return scores, maps[:, 0]
 
     def _make_loader(self, inputs: object, progress: bool | str) -> Loader:
         return Loader(inputs, self.encoder, IMAGES.batch_size, progress=progress)
@@ -393,11 +395,6 @@ def _check_shape(images: Tensor, input_shape: list[int] | None) -> None:
             f"the pictures have shape {list(images.shape[1:])}, but the good pictures had "
             f"{input_shape}, so their scores cannot be compared; resize them to that shape"
         )
-
-
-def _check_finite(values: Tensor) -> None:
-    if not values.isfinite().all():
-        raise ValueError("a patch has NaN or infinite values; check the inputs and the encoder")
 
 
 # What follows is for fewshot's other packages, and is not part of the public class.

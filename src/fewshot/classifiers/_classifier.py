@@ -19,7 +19,9 @@ from fewshot import _storage
 from fewshot._answers import Answer
 from fewshot._core import (
     at_least_float32,
+    check_finite,
     check_scale,
+    check_width,
     device_of,
     encode,
     in_mode,
@@ -238,7 +240,7 @@ class PrototypicalClassifier(nn.Module):
         else:
             batches = (
                 (state.head.distances(embeddings), state.memory.columns_of(batch_labels))
-                for embeddings, batch_labels in self._embed_with_labels(state, loader)
+                for _, embeddings, batch_labels in self._embed_with_labels(state, loader)
             )
         fixed_scale = None
         if state.precision_target is not None and state.calibration is not None:
@@ -265,7 +267,7 @@ class PrototypicalClassifier(nn.Module):
         distances = []
         labels = []
         n_own_examples = 0
-        for embeddings, batch_labels in self._embed_with_labels(state, loader):
+        for _, embeddings, batch_labels in self._embed_with_labels(state, loader):
             _check_label_type(batch_labels[0], state.memory.classes)
             distances.append(state.head.distances(embeddings))
             labels += batch_labels
@@ -313,7 +315,8 @@ class PrototypicalClassifier(nn.Module):
         sources = loader.items.sources
         for batch in loader.batches(device):
             embeddings, widths = self._embed(state, batch.inputs, batch.size)
-            _check_embeddings(embeddings, state.memory)
+            check_width(embeddings, state.memory.width)
+            check_finite(embeddings)
             start = label_reader.n_read
             if start == 0:
                 input_shape = state.input_shape or self._item_shape(batch.inputs)
@@ -467,7 +470,7 @@ class PrototypicalClassifier(nn.Module):
             state = self._fitted_state()
             head = state.head
         embeddings, _ = self._embed(state, inputs, None)
-        _check_width(embeddings, state.memory)
+        check_width(embeddings, state.memory.width)
         return head.distances(embeddings)
 
     def _measure_all(self, loader: Loader, convert: Callable[[Tensor], Tensor]) -> Tensor:
@@ -494,7 +497,7 @@ class PrototypicalClassifier(nn.Module):
             if embedded is None:
                 return
             batch, embeddings = embedded
-            names = loader.names_in(batch)
+            names = loader.names_in(batch, len(embeddings))
             answers = make_answers(
                 state, embeddings, self._logit_scale, names, self._kind, rejection
             )
@@ -523,7 +526,7 @@ class PrototypicalClassifier(nn.Module):
         n_correct = 0
         n_inputs = 0
         with in_mode(self, training=False):
-            for embeddings, batch_labels in self._embed_with_labels(state, loader):
+            for _, embeddings, batch_labels in self._embed_with_labels(state, loader):
                 _check_label_type(batch_labels[0], classes)
                 columns = state.head.distances(embeddings).argmin(1).tolist()
                 for column, label in zip(columns, batch_labels, strict=True):
@@ -545,16 +548,13 @@ class PrototypicalClassifier(nn.Module):
         loader = Loader(items, self.encoder, batch_size_for(self.encoder), progress=progress)
 
         def pair_labels_with_answers() -> Iterator[tuple[Label, Answer]]:
-            start = 0
-            for embeddings, batch_labels in self._embed_with_labels(state, loader):
+            for batch, embeddings, batch_labels in self._embed_with_labels(state, loader):
                 _check_label_type(batch_labels[0], state.memory.classes)
-                stop = start + len(embeddings)
-                names = None if items.names is None else items.names[start:stop]
+                names = loader.names_in(batch, len(embeddings))
                 answers = make_answers(
                     state, embeddings, self._logit_scale, names, self._kind, rejection
                 )
                 yield from zip(batch_labels, answers, strict=True)
-                start = stop
 
         with in_mode(self, training=False):
             report = make_report(pair_labels_with_answers())
@@ -619,16 +619,17 @@ class PrototypicalClassifier(nn.Module):
                 yield batch, at_least_float32(state.memory.prototypes[:0])
                 continue
             embeddings, _ = self._embed(state, batch.inputs, batch.size)
-            _check_embeddings(embeddings, state.memory)
+            check_width(embeddings, state.memory.width)
+            check_finite(embeddings)
             yield batch, embeddings
 
     def _embed_with_labels(
         self, state: State, loader: Loader
-    ) -> Iterator[tuple[Tensor, list[Label]]]:
-        """Yield each batch's embeddings and labels. The caller sets the mode."""
+    ) -> Iterator[tuple[Batch, Tensor, list[Label]]]:
+        """Yield each batch with its embeddings and labels. The caller sets the mode."""
         label_reader = LabelReader(loader.items)
         for batch, embeddings in self._embed_batches(state, loader):
-            yield embeddings, label_reader.read(batch, len(embeddings))
+            yield batch, embeddings, label_reader.read(batch, len(embeddings))
         label_reader.finish()
         if label_reader.n_read == 0:
             raise ValueError("there are no examples to score; pass at least one")
@@ -869,22 +870,6 @@ def _check_batch_axis(inputs: object, item_shape: list[int] | None) -> None:
         raise ValueError(
             f"inputs has shape {tuple(inputs.shape)}, which is the shape of one item; "
             "add a batch axis with [None]"
-        )
-
-
-def _check_width(embeddings: Tensor, memory: Memory) -> None:
-    if memory.classes and embeddings.shape[1] != memory.prototypes.shape[1]:
-        raise ValueError(
-            f"the embeddings have D = {embeddings.shape[1]}, but the prototypes have D = "
-            f"{memory.prototypes.shape[1]}; pass inputs of the size that fit saw"
-        )
-
-
-def _check_embeddings(embeddings: Tensor, memory: Memory) -> None:
-    _check_width(embeddings, memory)
-    if not embeddings.isfinite().all():
-        raise ValueError(
-            "an embedding has NaN or infinite values; check the inputs and the encoder"
         )
 
 

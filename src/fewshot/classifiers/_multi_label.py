@@ -17,7 +17,15 @@ from typing_extensions import Self
 
 from fewshot import _storage
 from fewshot._answers import MultiLabelAnswer, make_multi_label_answer
-from fewshot._core import device_of, full_precision, in_mode, input_column, l2_normalize
+from fewshot._core import (
+    check_finite,
+    check_width,
+    device_of,
+    full_precision,
+    in_mode,
+    input_column,
+    l2_normalize,
+)
 from fewshot._files import are_paths, rows_in
 from fewshot._items import (
     Batch,
@@ -201,7 +209,7 @@ class MultiLabelClassifier(nn.Module):
                 return
             batch, embeddings = embedded
             rows = state.head.probabilities(embeddings).tolist()
-            names: Sequence[str | None] = loader.names_in(batch) or [None] * len(rows)
+            names = loader.names_in(batch, len(rows))
             for result in batch.insert_errors(zip(names, rows, strict=True)):
                 if isinstance(result, UnreadableFile):
                     yield MultiLabelAnswer(result.path, error=result)
@@ -370,18 +378,6 @@ def _mark_labels(label_sets: Sequence[LabelSet], classes: Sequence[Label]) -> Te
     return marks
 
 
-def _check_embedded(embeddings: Tensor, expected_width: int | None) -> None:
-    if expected_width not in (None, embeddings.shape[1]):
-        raise ValueError(
-            f"the embeddings have D = {embeddings.shape[1]}, but those of the examples have D = "
-            f"{expected_width}; pass inputs of the size that fit saw"
-        )
-    if not embeddings.isfinite().all():
-        raise ValueError(
-            "an embedding has NaN or infinite values; check the inputs and the encoder"
-        )
-
-
 # What follows is for fewshot's other packages. These are functions and not methods, so that they
 # do not become part of the public class.
 
@@ -439,7 +435,8 @@ def embed_multi_label_batches(
             yield batch, landmarks[:0]
             continue
         embeddings = torch.cat(classifier._embed_layers(batch.inputs, batch.size), 1)
-        _check_embedded(embeddings, landmarks.shape[1])
+        check_width(embeddings, landmarks.shape[1])
+        check_finite(embeddings)
         yield batch, embeddings
 
 
@@ -457,7 +454,8 @@ def embed_examples(
         for batch in loader.batches(classifier._find_device()):
             layers = classifier._embed_layers(batch.inputs, batch.size)
             embeddings.append(torch.cat(layers, 1).cpu())
-            _check_embedded(embeddings[-1], expected_width)
+            check_width(embeddings[-1], expected_width)
+            check_finite(embeddings[-1])
     sources: Sequence[Source | None] = [None] * len(opened.label_sets)
     if items.sources is not None:
         sources = items.sources

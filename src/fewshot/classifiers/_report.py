@@ -71,7 +71,7 @@ def make_answers(
     state: State,
     embeddings: Tensor,
     scale: float | Tensor,
-    names: Sequence[str] | None,
+    names: Sequence[str | None],
     kind: Kind | None,
     rejection: Rejection | None = None,
 ) -> Iterator[Answer]:
@@ -81,7 +81,7 @@ def make_answers(
         state: The state of the classifier.
         embeddings: The ``(B, D)`` batch.
         scale: The factor on the distances.
-        names: The path or text of each input, if the inputs are files or texts.
+        names: The path or text of each input, or ``None`` for an input that has neither.
         kind: Their kind.
         rejection: The rule for withholding answers, if any should be withheld.
     """
@@ -96,7 +96,7 @@ def make_answers(
     nearest_distances = nearest.tolist()
     nearest_examples = _find_nearest_examples(state, embeddings, columns)
     for i, column in enumerate(columns.tolist()):
-        path, text = path_and_text(None if names is None else names[i], kind)
+        path, text = path_and_text(names[i], kind)
         answer = Answer(
             path,
             label=classes[column],

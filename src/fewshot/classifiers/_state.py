@@ -78,6 +78,11 @@ class Memory:
         """Return the memory of a classifier that has not been fitted."""
         return cls([], torch.empty(0), torch.empty(0), torch.empty(0), torch.empty(0))
 
+    @property
+    def width(self) -> int | None:
+        """The ``D`` of the embeddings, or ``None`` before fitting."""
+        return self.prototypes.shape[1] if self.classes else None
+
     def example_name(self, row: int) -> str | None:
         """Return a kept example's path or text, if that is known."""
         source = self.sources[row]

@@ -16,6 +16,7 @@ from fewshot._core import (
     VariableEpisodes,
     at_least_float32,
     check_embeddings,
+    check_finite,
     check_memory,
     episode_accuracies,
     in_float64,
@@ -143,10 +144,8 @@ def evaluate(
         chunks = _split_into_chunks(blocks, embeddings, episodes.n_way)
         per_episode = _score_chunks(head, embeddings, chunks, episodes.n_way, n_support, n_episodes)
     # The embeddings are searched only after a failure, because that takes time.
-    if per_episode.isnan().any() and not embeddings.isfinite().all():
-        raise ValueError(
-            "the embeddings have NaN or infinite values; check the inputs and the encoder"
-        )
+    if per_episode.isnan().any():
+        check_finite(embeddings)
     identity = (episodes.digest(), n_way, n_support, n_query, n_episodes, seed, dirichlet)
     return summarize(per_episode.cpu(), identity)
 
