@@ -28,7 +28,6 @@ import fewshot
 from fewshot.encoders import PretrainedEncoder
 
 DINOV2 = "facebook/dinov2-small"
-N_DRAWS = 20
 N_GOOD_TESTED = 200
 HIT_DISTANCE = 0.06  # as a share of the picture's sides
 KNOWN_GRIDS = {}
@@ -98,13 +97,14 @@ def describe(shares):
     return f"{100 * np.mean(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
 
 
-def accuracy(tiles):
+def accuracy(tiles, n_draws, side):
     encoder = CachedEncoder(DINOV2)
+    encoder.preprocess = replace(encoder.preprocess, size=side, resize=None)
     print(f"{len(tiles.defects)} defects and {N_GOOD_TESTED} good pictures; mean (range) in %")
     print("| Good pictures | Draws | AUROC | Peak at the defect | Caught | False alarms |")
     for n_good in (20, 4):
         rows = []
-        for seed in range(N_DRAWS):
+        for seed in range(n_draws):
             fitted, tested = draw(tiles, n_good, N_GOOD_TESTED, seed)
             detector = fewshot.anomalies.fit(fitted, encoder=encoder)
             good = list(detector.answers(tested))
@@ -119,17 +119,19 @@ def accuracy(tiles):
                 ]
             )
         cells = " | ".join(describe(column) for column in np.transpose(rows))
-        print(f"| {n_good} | {N_DRAWS} | {cells} |", flush=True)
+        print(f"| {n_good} | {n_draws} | {cells} |", flush=True)
 
 
 def alarms(tiles):
     encoder = CachedEncoder(DINOV2)
-    rates = []
-    for seed in range(20):
-        fitted, tested = draw(tiles, 40, 40, seed)
-        detector = fewshot.anomalies.fit(fitted, encoder=encoder, false_alarms=0.05)
-        rates.append(float(detector.predict(tested).float().mean()))
-    print(f"False alarms in % with 40 good pictures and 5% asked, 20 draws: {describe(rates)}")
+    for n_good, asked in ((40, 0.05), (80, 0.1)):
+        rates = []
+        for seed in range(20):
+            fitted, tested = draw(tiles, n_good, 40, seed)
+            detector = fewshot.anomalies.fit(fitted, encoder=encoder, false_alarms=asked)
+            rates.append(float(detector.predict(tested).float().mean()))
+        title = f"False alarms in % with {n_good} good pictures and {asked:.0%} asked, 20 draws"
+        print(f"{title}: {describe(rates)}", flush=True)
 
 
 def fit_20_and_500(tiles):
@@ -197,7 +199,10 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--validation", action="store_true", help="use the validation tiles")
     parser.add_argument("--cache", type=Path, help="a file that keeps the embedded pictures")
+    parser.add_argument("--draws", type=int, default=20, help="the draws of the section accuracy")
+    parser.add_argument("--side", type=int, default=224, help="the input's pixels in that section")
     arguments = parser.parse_args()
+    SECTIONS["accuracy"] = partial(accuracy, n_draws=arguments.draws, side=arguments.side)
     warnings.filterwarnings("ignore", ".*can only place a threshold")
     if arguments.cache and arguments.cache.exists():
         KNOWN_GRIDS.update(torch.load(arguments.cache))
