@@ -260,15 +260,17 @@ def _trace(function: TensorFunction, sample: _Sample, metadata: dict[str, object
 @contextmanager
 def _silence_exporter() -> Iterator[None]:
     """Hide the warnings and logs about the exporter's internals, which a user cannot act on."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    loggers = [logging.getLogger("torch.onnx"), logging.getLogger("onnxscript")]
+    levels = {logger: logger.level for logger in loggers}
     try:
-        logger.setLevel(logging.ERROR)
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _open_session(proto: "ModelProto") -> Any:

@@ -11,7 +11,8 @@ from parts import make_part, save_parts
 from PIL import Image
 
 import fewshot
-from fewshot import plots, runtime
+from fewshot import fitting, plots, runtime
+from fewshot.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*can only place a threshold")
 FIT = ["--anomalies", "--encoder", "conv4-cifar-fs", "--out", "m.pt"]
@@ -71,6 +72,28 @@ def test_heat_maps_keep_every_picture_apart_and_replace_only_heat_maps(cli, summ
         )
     assert Path("test/spot/100.png").read_bytes() == photo
     assert "needs a folder" in cli("predict", "m.pt", "test", "--heatmaps", "m.pt", fails=True)
+
+
+def test_heat_maps_inside_the_input_folder_get_a_note(summary, capsys):
+    main(["predict", "m.pt", "test", "--heatmaps", "maps"])
+    assert "saved inside" not in capsys.readouterr().err
+    main(["predict", "m.pt", "test", "--heatmaps", "test/maps"])
+    assert "saved inside test" in capsys.readouterr().err
+
+
+def test_a_table_from_predict_can_be_evaluated(cli, summary):
+    Path("results.csv").write_text(cli("predict", "m.pt", "test", "--csv"))
+    out = cli("evaluate", "m.pt", "--data", "results.csv", "--label-column", "result")
+    assert "Caught 1 of 1 defects (100.0%), with false alarms on 0 of 3 good pictures" in out
+
+
+def test_changing_a_detector_like_a_classifier_says_what_to_do(cli, summary):
+    assert "cannot forget" in cli("fit", "good", "--remove", "--out", "m.pt", fails=True)
+    detector = fewshot.load("m.pt")
+    with pytest.raises(TypeError, match=r"detector\.add"):
+        fitting.add(detector, "good")
+    with pytest.raises(TypeError, match="fit it again"):
+        fitting.remove(detector, "good")
 
 
 @pytest.mark.slow

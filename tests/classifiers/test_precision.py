@@ -135,7 +135,7 @@ def test_the_commands(cli, photos, run, tmp_path):
     model = fewshot.load("m.pt")
     assert (model.precision_target.precision, model.calibration.keep) == (0.8, 0.8)
     assert f"about {model.precision_target.answered:.0%}" in printed and "interval" in printed
-    assert "least probability" in cli("evaluate", "m.pt", "--data", checked)
+    assert "minimum probability" in cli("evaluate", "m.pt", "--data", checked)
     record = json.loads(cli("evaluate", "m.pt", "--data", checked, "--reject", "--json"))
     assert record["answered"] == model.precision_target.answered < 1
     assert "--reject" in cli("evaluate", run, "--data", checked, "--reject", fails=True)

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import fewshot
 from fewshot import fitting, runtime
 from fewshot.classifiers import examples_of
+from fewshot.cli import main
 
 COLORS = {"blue": (0, 0, 200), "red": (200, 0, 0)}
 TABLE = """text,label
@@ -123,12 +124,15 @@ def test_the_commands_fit_test_and_correct_a_model(cli, text_model):
 
 
 @pytest.mark.slow
-def test_a_model_remembers_its_separator_and_a_sheet_goes_back_to_it(cli, tiny):
+def test_a_model_remembers_its_separator_and_a_sheet_goes_back_to_it(cli, tiny, capsys):
     Path("t.csv").write_text('text,label\ncard a,"cards, fees/loan"\nloan b,loan\n')
     flags = ["--multi-label", "--label-separator", "/", "--encoder", tiny]
     cli("fit", "t.csv", *flags, "--out", "m.pt")
     Path("pool.txt").write_text("card a\ncard b\n")
-    (row,) = csv.DictReader(io.StringIO(cli("suggest", "pool.txt", "--model", "m.pt")))
+    main(["suggest", "pool.txt", "--model", "m.pt"])
+    sheet, notes = capsys.readouterr()
+    assert "Separate labels with '/'" in notes
+    (row,) = csv.DictReader(io.StringIO(sheet))
     assert (row["text"], row["label"]) == ("card b", "")
     assert json.loads(row["guess"]) == fewshot.load("m.pt").predict(["card b"])[0]
     Path("more.csv").write_text('text,label\ncard b,"cards, fees"\n')

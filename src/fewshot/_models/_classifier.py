@@ -284,8 +284,8 @@ def _describe_coverage(report: Report) -> list[str | Table]:
     ]
     return [
         "",
-        "Giving only the surer answers would have these results (fewshot calibrate sets the cut):",
-        Table(["least probability", "answered", "precision"], rows),
+        "A minimum probability, which fewshot calibrate can set, would have these results:",
+        Table(["minimum probability", "answered", "precision"], rows),
     ]
 
 

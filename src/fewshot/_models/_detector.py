@@ -81,6 +81,12 @@ class DetectorModel(DetectorPredictor, Model):
         self.fitted.false_alarms = options.get("false_alarms", self.fitted.false_alarms)
         self.fitted.add(examples, progress=True)
 
+    def remove(self, examples: PathLike) -> None:
+        raise ValueError(
+            "--remove does not apply to a detector, which cannot forget a picture; put the good "
+            "pictures that you want to keep in one folder, and fit with --anomalies --overwrite"
+        )
+
     def to_tensor_function(self) -> TensorFunction:
         detector = copy.deepcopy(self.fitted).cpu().float().eval()
         graph = DetectorFunction(detector).eval()
@@ -129,7 +135,7 @@ def _describe_suspects(detector: AnomalyDetector) -> list[str | Table]:
     return [
         "",
         f"Check these good pictures, because they look defective ({len(rows)} of {len(suspects)} "
-        "shown). If one has a defect, take it out and fit again with --overwrite:",
+        "shown). If one has a defect, fit again on all the other good pictures, with --overwrite:",
         Table(["picture", "score"], rows),
         "",
     ]

@@ -118,6 +118,7 @@ class Bank:
         whole = [owner for owner, count in enumerate(counts) if count == n_positions]
         partial = [owner for owner, count in enumerate(counts) if 0 < count < n_positions]
         folds = [whole[start::_N_FOLDS] for start in range(min(_N_FOLDS, len(whole)))]
+        # The empty fold leaves no picture out, so it gives the final bank.
         bank, *fold_banks = everything._thin_without_each([[], *folds])
 
         scores = everything.scores.clone()

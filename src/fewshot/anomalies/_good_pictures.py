@@ -10,7 +10,7 @@ from fewshot._kinds import IMAGES, Kind
 from fewshot._validation import PathLike
 
 # If one of these is beside other names, the others are taken for defects.
-_WORDS_FOR_GOOD = {"good", "ok", "pass", "normal"}
+WORDS_FOR_GOOD = ("good", "ok", "pass", "normal")
 # The second column is one that ``fewshot predict --csv`` writes.
 _VERDICT_COLUMNS = ("label", "result")
 
@@ -54,5 +54,5 @@ def _choose_folder(folder: PathLike) -> Path:
 
 
 def _find_good_among_others(names: Collection[str]) -> str | None:
-    good_names = [name for name in sorted(names) if name.casefold() in _WORDS_FOR_GOOD]
+    good_names = [name for name in sorted(names) if name.casefold() in WORDS_FOR_GOOD]
     return good_names[0] if 0 < len(good_names) < len(names) else None

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fewshot._validation import Label
-
-_GOOD = "good"
+from fewshot.anomalies._good_pictures import WORDS_FOR_GOOD
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,13 @@ class Report:
 def find_good_label(labels: Sequence[Label]) -> Label:
     """Return the label of the good pictures, as these labels spell it."""
     distinct = list(dict.fromkeys(labels))
-    spellings = [label for label in distinct if str(label).casefold() == _GOOD]
+    spellings = [label for label in distinct if str(label).casefold() in WORDS_FOR_GOOD]
     if len(spellings) > 1:
-        raise ValueError(f"the good pictures have the labels {spellings}; use only one spelling")
+        raise ValueError(f"the good pictures have the labels {spellings}; use only one of them")
     if not spellings:
         raise ValueError(
             f"testing a detector needs good pictures, but the labels are {str(distinct)[:200]}; "
-            f"name the folder or the label of the good pictures {_GOOD!r}"
+            "name the folder or the label of the good pictures 'good'"
         )
     return spellings[0]
 

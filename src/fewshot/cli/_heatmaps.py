@@ -1,6 +1,7 @@
 """The pictures that ``fewshot predict --heatmaps`` saves. Drawing them needs no torch."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +44,19 @@ def plan_heatmaps(folder: str, pictures: Sequence[str]) -> dict[str, Path]:
             )
         targets[picture] = target
     return targets
+
+
+def warn_if_among_inputs(folder: str, inputs: Sequence[str]) -> None:
+    """Warn if the heat maps are saved inside a folder that pictures are read from."""
+    root = Path(folder).expanduser().resolve()
+    for path in inputs:
+        if root.is_relative_to(Path(path).expanduser().resolve()):
+            warnings.warn(
+                f"the heat maps are saved inside {path}, so a later command that reads that folder "
+                "will take them for pictures; move them out of it",
+                stacklevel=2,
+            )
+            return
 
 
 def _choose_free_name(path: Path, taken: set[str]) -> Path:

@@ -14,7 +14,7 @@ from fewshot._kinds import Kind, UnreadableFile, combine_unreadable
 from fewshot._models import Picture, Prediction, Predictor, is_onnx, open_exported, open_model
 from fewshot._validation import PathLike
 from fewshot.cli._columns import names_columns, note_columns, read_if_table
-from fewshot.cli._heatmaps import plan_heatmaps, save_heatmap
+from fewshot.cli._heatmaps import plan_heatmaps, save_heatmap, warn_if_among_inputs
 from fewshot.cli._parser import parse_device
 from fewshot.cli._terminal import printable
 
@@ -40,7 +40,7 @@ def predict(arguments: Namespace) -> None:
         files_in_use = [arguments.model, *items, *model.list_example_files()]
         _sheets.check_sheet(arguments.sheet, kind, files_in_use)
 
-    heatmap_files = _plan_heatmaps(arguments.heatmaps, model, items)
+    heatmap_files = _plan_heatmaps(arguments, model, items)
 
     reject = arguments.reject or arguments.keep is not None
     if not reject and not arguments.csv:
@@ -129,15 +129,17 @@ def _collect_pictures(results: Iterable[_Result], pictures: list[Picture]) -> It
         yield result
 
 
-def _plan_heatmaps(folder: str | None, model: Predictor, items: Sequence[str]) -> dict[str, Path]:
-    if folder is None:
+def _plan_heatmaps(arguments: Namespace, model: Predictor, items: Sequence[str]) -> dict[str, Path]:
+    if arguments.heatmaps is None:
         return {}
     if not model.draws_heatmaps:
         raise ValueError(
             "--heatmaps needs a detector of defects, but this model is a classifier; make a "
             "detector with fewshot fit --anomalies, or leave out --heatmaps"
         )
-    return plan_heatmaps(folder, items)
+    files = plan_heatmaps(arguments.heatmaps, items)
+    warn_if_among_inputs(arguments.heatmaps, arguments.images)
+    return files
 
 
 def _save_heatmaps(results: Iterable[_Result], files: dict[str, Path]) -> Iterator[_Result]:

@@ -49,6 +49,12 @@ def suggest(arguments: Namespace) -> None:
     chosen = [rows[position] for position in positions]
     _print_sheet(chosen, kind, model, list_other_columns(rows))
     print_message("note", _advise(arguments, model))
+    if arguments.text_column:
+        print_message(
+            "note",
+            "the sheet has its texts in the column 'text', so fit needs no --text-column; pass "
+            "--text-column again when predict or suggest reads a table like this pool",
+        )
     if arguments.sheet:
         pictures = [Picture(row.item, f"number {n}") for n, row in enumerate(chosen, 1)]
         save_answers(pictures, arguments.sheet)
@@ -104,5 +110,6 @@ def _advise(arguments: Namespace, model: Model | None) -> str:
         f"{arguments.model}; the guess column is never learned"
     )
     if model.reads_several_labels:
-        advice += ". Separate labels with commas, and write [] where no label applies"
+        separator = model.label_separator or ","
+        advice += f". Separate labels with {separator!r}, and write [] where no label applies"
     return advice

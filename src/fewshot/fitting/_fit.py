@@ -21,7 +21,7 @@ from fewshot._items import (
     require_input_kind,
 )
 from fewshot._kinds import TEXTS, Kind, UnreadableFile, kind_of
-from fewshot._validation import PathLike
+from fewshot._validation import PathLike, describe_type
 from fewshot.classifiers import (
     DEFAULT_KEEP,
     MultiLabelClassifier,
@@ -193,6 +193,7 @@ def add(
     By default, ``keep`` stays what it was. The other arguments are those of :func:`fit`. If adding
     fails, the classifier is unchanged.
     """
+    _check_is_classifier(classifier, advice_for_detector="call detector.add(good)")
     if isinstance(classifier, MultiLabelClassifier):
         _refuse_for_several_labels(keep=keep is not None)
         add_multi_label(classifier, _training_split(examples), labels, relabel, progress)
@@ -220,6 +221,7 @@ def remove(classifier: _Classifier, examples: PathLike | Sequence[PathLike]) -> 
             file is gone, it is recognised by the path that it had. A folder that examples came
             from stands for exactly those examples.
     """
+    _check_is_classifier(classifier, advice_for_detector="fit it again without those pictures")
     kind = require_input_kind(classifier.encoder)
     if isinstance(classifier, MultiLabelClassifier):
         fitted = examples_of(classifier)
@@ -238,6 +240,15 @@ def remove(classifier: _Classifier, examples: PathLike | Sequence[PathLike]) -> 
         remove_examples(classifier, rows)
         _calibrate(classifier, keep)
     return classifier
+
+
+def _check_is_classifier(classifier: object, advice_for_detector: str) -> None:
+    # A wrapper, such as the result of torch.compile, is of another type but has the attributes.
+    if not hasattr(classifier, "classes"):
+        raise TypeError(
+            f"classifier must be a result of fewshot.fit, got {describe_type(classifier)}; "
+            f"for a detector of defects, {advice_for_detector}"
+        )
 
 
 def _refuse_for_several_labels(**was_given: bool) -> None:

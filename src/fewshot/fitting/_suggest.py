@@ -140,7 +140,8 @@ def suggest(
     Args:
         items: A folder, a table, a file with one text on each line, a data set, a list of images
             or texts, or a ``(B, D)`` array of embeddings. Any labels in it are ignored. The
-            positions in a folder are those of its files in sorted order.
+            positions in a folder are those of its files in sorted order. The positions in a table
+            do not count its empty rows, so to index a data frame, pass its column as a list.
         n: How many items to suggest, up to 10,000.
         classifier: A fitted classifier. Its examples and their near neighbours are then avoided,
             and the items that it is unsure of are favoured.
@@ -214,8 +215,8 @@ def _consult(classifier: object) -> _Knowledge:
     if isinstance(classifier, MultiLabelClassifier):
         return _consult_multi_label(classifier)
     raise TypeError(
-        f"classifier must be a result of fewshot.fit, got {describe_type(classifier)}; "
-        "an ONNX file does not work, so load the model that it was exported from"
+        f"classifier must be a result of fewshot.fit, got {describe_type(classifier)}; for an "
+        "ONNX file, load the model that it was exported from, and leave a detector of defects out"
     )
 
 
@@ -406,7 +407,9 @@ def _compare(embeddings: Tensor, examples: Tensor | None) -> tuple[Tensor, Tenso
     n_rows = len(embeddings)
     origin = embeddings.mean(0)
     centred = embeddings - origin
-    mean_squared_distance = 2 * float(centred.square().sum(1).mean()) or 1
+    mean_squared_distance = 2 * float(centred.square().sum(1).mean())
+    if mean_squared_distance == 0:  # All rows are equal, so any radius will do.
+        mean_squared_distance = 1
     n_neighbours = min(max(_MIN_NEIGHBOURS, int(_NEIGHBOUR_SHARE * n_rows)), (n_rows + 1) // 2)
 
     def measure_distances(rows: Tensor) -> Tensor:
