@@ -28,6 +28,7 @@ import fewshot
 from fewshot.encoders import PretrainedEncoder
 
 DINOV2 = "facebook/dinov2-small"
+N_DRAWS = 20
 N_GOOD_TESTED = 200
 HIT_DISTANCE = 0.06  # as a share of the picture's sides
 KNOWN_GRIDS = {}
@@ -97,16 +98,15 @@ def describe(shares):
     return f"{100 * np.mean(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
 
 
-def accuracy(tiles, n_draws, side):
+def accuracy(tiles, image_size=None):
     encoder = CachedEncoder(DINOV2)
-    encoder.preprocess = replace(encoder.preprocess, size=side, resize=None)
     print(f"{len(tiles.defects)} defects and {N_GOOD_TESTED} good pictures; mean (range) in %")
     print("| Good pictures | Draws | AUROC | Peak at the defect | Caught | False alarms |")
     for n_good in (20, 4):
         rows = []
-        for seed in range(n_draws):
+        for seed in range(N_DRAWS):
             fitted, tested = draw(tiles, n_good, N_GOOD_TESTED, seed)
-            detector = fewshot.anomalies.fit(fitted, encoder=encoder)
+            detector = fewshot.anomalies.fit(fitted, encoder=encoder, image_size=image_size)
             good = list(detector.answers(tested))
             defects = list(detector.answers(tiles.defects))
             truth = [False] * len(good) + [True] * len(defects)
@@ -119,7 +119,7 @@ def accuracy(tiles, n_draws, side):
                 ]
             )
         cells = " | ".join(describe(column) for column in np.transpose(rows))
-        print(f"| {n_good} | {n_draws} | {cells} |", flush=True)
+        print(f"| {n_good} | {N_DRAWS} | {cells} |", flush=True)
 
 
 def alarms(tiles):
@@ -191,7 +191,14 @@ def figure(tiles):
     drawing.savefig(Path(__file__).parent.parent / "docs/heatmaps.jpg", dpi=100)
 
 
-SECTIONS = {"accuracy": accuracy, "alarms": alarms, "size": size, "speed": speed, "figure": figure}
+SECTIONS = {
+    "accuracy": accuracy,
+    "larger": partial(accuracy, image_size=308),
+    "alarms": alarms,
+    "size": size,
+    "speed": speed,
+    "figure": figure,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -199,10 +206,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--validation", action="store_true", help="use the validation tiles")
     parser.add_argument("--cache", type=Path, help="a file that keeps the embedded pictures")
-    parser.add_argument("--draws", type=int, default=20, help="the draws of the section accuracy")
-    parser.add_argument("--side", type=int, default=224, help="the input's pixels in that section")
     arguments = parser.parse_args()
-    SECTIONS["accuracy"] = partial(accuracy, n_draws=arguments.draws, side=arguments.side)
     warnings.filterwarnings("ignore", ".*can only place a threshold")
     if arguments.cache and arguments.cache.exists():
         KNOWN_GRIDS.update(torch.load(arguments.cache))

@@ -170,6 +170,8 @@ def test_the_stored_file_of_version_1_opens_whole():
 
 
 def test_bad_arguments_are_explained(detector):
+    with pytest.raises(ValueError, match="already tensors"):
+        anomalies.fit(torch.rand(3, 3, 8, 8), encoder=nn.Identity(), image_size=64)
     with pytest.raises(ValueError, match="between 0 and 1"):
         anomalies.fit(GOOD, false_alarms=5)
     with pytest.raises(ValueError, match="no good pictures yet"):

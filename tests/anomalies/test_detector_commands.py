@@ -37,6 +37,18 @@ def test_fit_says_what_rate_is_possible_and_add_takes_more(cli, summary, tmp_pat
     assert f"score\n{tmp_path / 'more/19.png'}" in out
 
 
+def test_the_image_size_is_stored_and_cannot_change(cli, summary):
+    assert fewshot.load("m.pt").heatmaps("test").shape == (4, 32, 32)
+    cli("fit", "good", *FIT, "--overwrite", "--image-size", 96)
+    detector = fewshot.load("m.pt")
+    assert detector.heatmaps("test").shape == (4, 96, 96)
+    assert int(detector.anomaly_scores("test").argmax()) == 2  # This is the part with a spot.
+    add = ["--add", "--out", "m.pt", "--image-size", 64]
+    assert "cannot change" in cli("fit", "good", *add, fails=True)
+    too_large = ["--overwrite", "--image-size", 5000]
+    assert "at most 1024" in cli("fit", "good", *FIT, *too_large, fails=True)
+
+
 def test_predict_and_evaluate(cli, summary):
     detector = fewshot.load("m.pt")
     records = json.loads(cli("predict", "m.pt", "test", "--json"))

@@ -40,7 +40,7 @@ class DetectorModel(DetectorPredictor, Model):
 
     file_kind = DETECTOR_KIND
     fitted_class = AnomalyDetector
-    options = ("false_alarms",)
+    options = ("false_alarms", "image_size")
     needs_labels = False
     fitted: AnomalyDetector
 

@@ -8,13 +8,15 @@ from torch import nn
 from fewshot._core import Device
 from fewshot._items import Items, preprocess_of
 from fewshot._kinds import IMAGES, Preprocess, kind_of
-from fewshot._validation import PathLike
+from fewshot._validation import PathLike, check_integers
 from fewshot.anomalies._detector import DEFAULT_FALSE_ALARMS, AnomalyDetector, check_false_alarms
 from fewshot.anomalies._good_pictures import open_good_pictures
 from fewshot.encoders import declare
 from fewshot.fitting import adapt_preprocess, load_given_encoder
 
 _DEFAULT_ENCODER = "facebook/dinov2-small"
+_MIN_IMAGE_SIZE = 32
+_MAX_IMAGE_SIZE = 1024
 
 
 def fit(
@@ -24,6 +26,7 @@ def fit(
     encoder: nn.Module | PathLike | None = None,
     device: Device = None,
     progress: bool = False,
+    image_size: int | None = None,
 ) -> AnomalyDetector:
     """Make a detector of defects from pictures of good parts.
 
@@ -39,6 +42,9 @@ def fit(
         device: Where to compute. By default, a module stays on its device, and an encoder that is
             loaded by name uses CUDA if that is available.
         progress: Whether to show a progress bar on stderr.
+        image_size: The side of the square to which each picture is scaled, from 32 to 1,024
+            pixels. The default is the encoder's own size. A larger size shows smaller defects, but
+            takes longer. The encoder must accept pictures of that size.
 
     Example:
         >>> from fewshot import anomalies
@@ -52,6 +58,8 @@ def fit(
         (2, 5)
     """
     check_false_alarms(false_alarms)
+    if image_size is not None:
+        _check_image_size(image_size)
     if encoder is None:
         # The pictures are opened first, so that a mistake in them is reported before a download.
         items = open_good_pictures(good, IMAGES)
@@ -65,18 +73,35 @@ def fit(
                 "input; name an encoder of images, or leave the encoder out"
             )
         items = open_good_pictures(good, kind)
-    detector = AnomalyDetector(_read_whole_pictures(module, items), false_alarms=false_alarms)
+    module = _read_whole_pictures(module, items, image_size)
+    detector = AnomalyDetector(module, false_alarms=false_alarms)
     return detector.to(device).add(items, progress=progress).eval()
 
 
-def _read_whole_pictures(encoder: nn.Module, items: Items) -> nn.Module:
+def _check_image_size(image_size: int) -> None:
+    check_integers(_MIN_IMAGE_SIZE, image_size=image_size)
+    if image_size > _MAX_IMAGE_SIZE:
+        raise ValueError(
+            f"image_size can be at most {_MAX_IMAGE_SIZE}, got {image_size}; to find very small "
+            "defects, cut the pictures into smaller ones"
+        )
+
+
+def _read_whole_pictures(encoder: nn.Module, items: Items, image_size: int | None) -> nn.Module:
     """Return an encoder with the same weights, whose maps cover all of a picture."""
     adapted = adapt_preprocess(encoder, items)
+    are_tensors = adapted is encoder  # Only files and Pillow images get a copy of the encoder.
+    if are_tensors and image_size is not None:
+        raise ValueError(
+            "image_size cannot scale pictures that are already tensors; pass files or Pillow "
+            "images, or leave image_size out"
+        )
     preprocess = preprocess_of(adapted)
     if not isinstance(preprocess, Preprocess):
         return adapted
-    whole = replace(preprocess, resize=None, keep_aspect=False, frame_ink=False)
-    if adapted is not encoder:
+    size = preprocess.size if image_size is None else int(image_size)
+    whole = replace(preprocess, size=size, resize=None, keep_aspect=False, frame_ink=False)
+    if not are_tensors:
         declare(adapted, preprocess=whole)
     elif whole != preprocess:
         warnings.warn(

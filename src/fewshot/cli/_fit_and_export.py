@@ -172,6 +172,11 @@ def _check_flags_for_a_change(arguments: Namespace) -> None:
     for name, value in (("encoder", arguments.encoder), ("head", arguments.head)):
         if value:
             raise ValueError(f"the {name} of an existing model cannot change; leave out --{name}")
+    if arguments.image_size is not None:
+        raise ValueError(
+            "--image-size cannot change an existing model; leave out the flag, or fit all the "
+            "pictures again with --overwrite"
+        )
     if arguments.no_balanced:
         raise ValueError(
             "--no-balanced cannot change an existing model, which keeps its own setting; leave out "

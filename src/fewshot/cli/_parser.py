@@ -348,6 +348,13 @@ def _add_fit(commands: _Commands) -> None:
         "0.05. A lower share needs more good pictures, and lets more defects pass.",
     )
     parser.add_argument(
+        "--image-size",
+        type=_parse_count,
+        metavar="PIXELS",
+        help="The side of the square to which a detector of defects scales each picture. The "
+        "default is the encoder's own size. A larger size shows smaller defects, but takes longer.",
+    )
+    parser.add_argument(
         "--add", action="store_true", help="Add the examples to the existing model in --out."
     )
     parser.add_argument(
