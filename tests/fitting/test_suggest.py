@@ -38,8 +38,8 @@ def fill_in(path, rows, find_label):
         writer.writerows(row | {"label": find_label(row)} for row in rows)
 
 
-@pytest.mark.parametrize("n_examples", [0, 4])
-def test_the_picks_are_those_of_a_plain_greedy_search(n_examples, monkeypatch):
+@pytest.mark.parametrize(("n_examples", "share"), [(0, 1), (4, 1), (4, 0.5)])
+def test_the_picks_are_those_of_a_plain_greedy_search(n_examples, share, monkeypatch):
     monkeypatch.setattr(_suggest, "_ROWS_AT_ONCE", 16)
     rows, weights, examples = torch.randn(50, 3) + 100, torch.rand(50), torch.randn(4, 3) + 100
     points = np.concatenate([rows, examples])
@@ -47,11 +47,12 @@ def test_the_picks_are_those_of_a_plain_greedy_search(n_examples, monkeypatch):
     among_rows = distances[:, :50]
     radii = np.sqrt(np.maximum(np.sort(among_rows)[:, 24], 0.65**2 * among_rows.mean()))[:, None]
     similarities = np.exp(-np.hstack([among_rows / radii.T, distances[:, 50:] / radii]) / radii)
+    similarities[:, 50:] *= share
     chosen = list(range(50, 50 + n_examples))
     for _ in range(12):
         totals = [weights.numpy() @ similarities[:, [*chosen, each]].max(1) for each in range(50)]
         chosen.append(int(np.argmax(totals)))
-    picks = _suggest.cover(rows, weights, examples if n_examples else None, 12)
+    picks = _suggest.cover(rows, weights, examples if n_examples else None, 12, share)
     assert picks == chosen[n_examples:]
 
 

@@ -186,7 +186,9 @@ def suggest(
     weights = candidates.copies
     if knowledge.measure_doubt is not None:
         weights = weights * _rank(candidates.doubts) ** knowledge.doubt_power
-    rows = cover(candidates.embeddings, weights, knowledge.examples, min(n, n_found))
+    # A good model's doubt already shows where its examples suffice, so they count less as cover.
+    example_share = 1 / math.sqrt(knowledge.doubt_power)
+    rows = cover(candidates.embeddings, weights, knowledge.examples, min(n, n_found), example_share)
     return candidates.positions[rows].tolist()
 
 
@@ -368,12 +370,16 @@ def _rank(values: Tensor) -> Tensor:
 # The choice
 
 
-def cover(embeddings: Tensor, weights: Tensor, examples: Tensor | None, n: int) -> list[int]:
+def cover(
+    embeddings: Tensor, weights: Tensor, examples: Tensor | None, n: int, example_share: float = 1.0
+) -> list[int]:
     """Pick ``n`` rows, each of which raises the weighted sum of the coverage of all rows most.
 
-    A row's coverage is its highest similarity to a picked row or to one of the ``examples``.
+    A row's coverage is its highest similarity to a picked row or to one of the ``examples``. Its
+    similarity to an example is first multiplied by ``example_share``.
     """
-    similarities, coverage = _compare(embeddings, examples)
+    similarities, to_examples = _compare(embeddings, examples)
+    coverage = example_share * to_examples
 
     def sum_gains(rows: Tensor) -> Tensor:
         """For each possible pick, add up how much it would raise the coverage of these rows."""
