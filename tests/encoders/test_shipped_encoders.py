@@ -23,19 +23,15 @@ def test_it_loads_with_its_preprocessing_and_training_classes():
     assert encoder(torch.rand(2, 3, 32, 32)).shape == (2, 256)
 
 
-@pytest.mark.parametrize(
-    ("name", "recipe_name"),
-    [
-        ("conv4-omniglot", "omniglot-tuned"),
-        (NAME, "cifar-fs-fast"),
-        ("conv4-mini-imagenet", "mini-imagenet-fast"),
-    ],
-)
-def test_it_records_its_recipe_and_seed(name, recipe_name):
+@pytest.mark.parametrize("name", ["conv4-omniglot", NAME, "conv4-mini-imagenet"])
+def test_it_records_the_recipe_and_seed_that_the_results_page_gives(name):
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    row = rf"^\| `{name}` \| `([\w-]+)(?: --n-episodes (\d+))?` \|"
+    ((recipe_name, n_episodes),) = re.findall(row, page, re.MULTILINE)
     settings = find_run(name).read("settings")
     recipe = recipes.load(recipe_name)
     assert settings["metadata"]["recipe"]["description"] == recipe.description
-    assert settings["config"]["n_episodes"] == recipe.config.n_episodes
+    assert settings["config"]["n_episodes"] == int(n_episodes or recipe.config.n_episodes)
     assert settings["config"]["seed"] == 0
 
 
