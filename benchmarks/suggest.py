@@ -120,7 +120,7 @@ def main():
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--validation", action="store_true", help="score a third of the pool")
     parser.add_argument("--cache", type=Path, help="a folder to keep the embeddings in")
-    parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--draws", type=int, default=60)
     parser.add_argument("--scale", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # So few labels give many notes on small classes.
