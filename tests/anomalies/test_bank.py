@@ -69,7 +69,8 @@ def test_wide_patches_are_chosen_from_every_cluster_and_none_twice():
 def test_a_patch_of_zeros_matches_another():
     patches = torch.tensor([[0.0, 0.0], [1.0, 0.0]])
     one_picture = Bank(patches, torch.tensor([0, 0]), torch.zeros(1), torch.zeros(1), [2])
-    assert one_picture.measure_distances(patches).tolist() == pytest.approx([0, 0], abs=1e-5)
+    lowest = pytest.approx(_bank._MIN_DISTANCE, rel=1e-4)
+    assert one_picture.measure_distances(patches).tolist() == [lowest, lowest]
 
 
 def test_grids_of_other_sizes_are_joined_in_place_and_large_ones_are_pooled():

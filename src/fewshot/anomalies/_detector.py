@@ -249,7 +249,10 @@ class AnomalyDetector(nn.Module):
                     yield Inspection(path, score > threshold, score, heatmap)
 
     def report(self, inputs: object, labels: object = None, *, progress: bool = False) -> Report:
-        """Test the detector on pictures with the label ``good``, and with any labels for defects.
+        """Test the detector on labelled pictures of good parts and of defects.
+
+        The label of the good pictures must be ``good``, ``ok``, ``pass`` or ``normal``. Every other
+        label names a kind of defect.
 
         ``inputs`` may be a folder with a subfolder for each label, or a table. Otherwise, pass one
         of the ``labels`` for each picture.

@@ -266,7 +266,7 @@ class State:
         memory: The classes and examples.
         solution: What the head has solved for, and the embeddings of any label names.
         calibration: The scale and rejection threshold, if they have been fitted.
-        precision_target: The least probability that an answer needs, if one has been set.
+        precision_target: The minimum probability that an answer needs, if one has been set.
         widths: The widths of the layers that lie side by side in an embedding.
         input_shape: The shape of one input, if the examples were tensors.
         numbering: The ``(number, name)`` pairs that torchvision data sets gave for the classes.

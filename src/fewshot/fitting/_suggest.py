@@ -186,7 +186,8 @@ def suggest(
     weights = candidates.copies
     if knowledge.measure_doubt is not None:
         weights = weights * _rank(candidates.doubts) ** knowledge.doubt_power
-    # A good model's doubt already shows where its examples suffice, so they count less as cover.
+    # A good model has a high doubt_power, so items near its examples already have low weights.
+    # The coverage from those examples is lowered, so that their nearness does not count twice.
     example_share = 1 / math.sqrt(knowledge.doubt_power)
     rows = cover(candidates.embeddings, weights, knowledge.examples, min(n, n_found), example_share)
     return candidates.positions[rows].tolist()
@@ -218,7 +219,8 @@ def _consult(classifier: object) -> _Knowledge:
         return _consult_multi_label(classifier)
     raise TypeError(
         f"classifier must be a result of fewshot.fit, got {describe_type(classifier)}; for an "
-        "ONNX file, load the model that it was exported from, and leave a detector of defects out"
+        "ONNX file, load the model that it was exported from. A detector of defects cannot be "
+        "used here, so leave out classifier if that is what you have"
     )
 
 
