@@ -55,6 +55,8 @@ def test_a_transformer_multiplies_integers_and_its_head_stays_exact(cli, tmp_pat
     queries = ["the card", "loan " * 9, "z"]
     served = runtime.load("m.onnx").predict_proba(queries)
     np.testing.assert_allclose(served, model.predict_proba(queries), atol=0.03)
+    in_company = runtime.load("m.onnx").predict_proba([queries[0], "loan x", "y z"])
+    np.testing.assert_array_equal(in_company[0], served[0])
 
 
 def test_convolutions_are_stored_in_8_bits_and_moved_examples_are_named(cli, photos):

@@ -104,10 +104,18 @@ def files_along(dotted_name, sources):
 
 
 def exports_of(part, sources):
-    """Return a module's ``__all__``. A package also exports what its ``__init__`` imports."""
+    """Return a module's ``__all__``. A package also exports what its ``__init__`` imports.
+
+    A private module exports all that it defines without an underscore.
+    """
     is_package = f"{part}/__init__.py" in sources
     statements = parse(sources[f"{part}/__init__.py" if is_package else f"{part}.py"]).body
     names = set()
+    if not is_package and part.startswith("_"):
+        names.update(getattr(node, "name", "_") for node in statements)
+        for node in statements:
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                names.add(ast.unparse(node).split()[0].removesuffix(":"))
     if is_package:
         lazy = [each for node in statements if isinstance(node, ast.If) for each in node.body]
         names.update(name for _, name in imports_among([*statements, *lazy]))

@@ -185,7 +185,7 @@ def test_a_stored_tuned_text_model_and_its_export_open_whole():
     for model in (classifier, exported):
         assert model.predict_proba(texts)[0].tolist() == pytest.approx([0.8019, 0.1981], rel=2e-3)
     assert next(classifier.answers(["card card a"])).nearest_example == "card card a"
-    # The stored held-out distances give this threshold, before their excess is subtracted.
+    # Release 0.2.0 calibrated to 1.0911. Left-out distances are now lowered by their excess.
     threshold = classifier.calibrate(keep=0.8).calibration.threshold
     excess = classifier.get_state().scorer.estimate_excess()
     assert threshold + excess == pytest.approx(1.0911, rel=2e-3)

@@ -3,17 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-__all__ = [
-    "Picture",
-    "Prediction",
-    "Scorecard",
-    "Table",
-    "join_labels",
-    "name_item",
-    "percent",
-    "tabulate_first",
-]
-
 _MAX_ROWS = 10
 _MAX_TEXT_LENGTH = 100
 

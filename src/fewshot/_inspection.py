@@ -7,8 +7,6 @@ from PIL import Image
 from fewshot._media import as_seen, find_white_level, read_image
 from fewshot._validation import PathLike
 
-__all__ = ["draw_heatmap", "lay_over", "to_levels"]
-
 # The colour scale. Each value is a multiple of the threshold, with its red, green, blue and alpha.
 _COLOR_SCALE = {
     0.85: (255, 230, 0, 0),

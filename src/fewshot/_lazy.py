@@ -4,8 +4,6 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-__all__ = ["export_lazily"]
-
 
 def export_lazily(
     package: str, names_by_module: Mapping[str, Sequence[str]], modules: Sequence[str] = ()

@@ -6,8 +6,6 @@ from typing import Any
 import fewshot
 from fewshot._validation import PathLike
 
-__all__ = ["find_model_class", "is_onnx", "load"]
-
 
 def load(path: PathLike) -> Any:
     """Open a stored model of any kind, with no network and without running code from the file.

@@ -9,15 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-__all__ = [
-    "any_rank",
-    "copy_buffers_from_rank_0",
-    "rank_0_first",
-    "rank_and_world_size",
-    "sum_over_ranks",
-    "wrap_in_ddp",
-]
-
 
 def rank_and_world_size() -> tuple[int, int]:
     """Return this process's rank and the number of processes."""

@@ -20,18 +20,6 @@ from fewshot._validation import Label
 if TYPE_CHECKING:  # The runtime must work without this package.
     from typing_extensions import Self
 
-__all__ = [
-    "ONNX_VERSION",
-    "RULES",
-    "Answer",
-    "ClassRule",
-    "DefectRule",
-    "Inspection",
-    "MultiLabelAnswer",
-    "MultiLabelRule",
-    "Outputs",
-    "Rule",
-]
 
 # The version of the way in which the outputs and the metadata of an ONNX file give answers.
 ONNX_VERSION = 3

@@ -15,26 +15,6 @@ from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
-__all__ = [
-    "MAX_MAGNITUDE",
-    "FewShotWarning",
-    "Label",
-    "PathLike",
-    "Size",
-    "bounds_of",
-    "check_dirichlet",
-    "check_integers",
-    "check_numbers",
-    "check_share",
-    "check_side",
-    "describe_type",
-    "largest_of",
-    "read_size",
-    "require",
-    "select_options",
-    "warn",
-]
-
 Label = int | str
 PathLike = str | os.PathLike[str]
 Size = int | tuple[int, int]  # An episode's way or shot: a number, or an inclusive range.

@@ -1,5 +1,7 @@
 """Pretrained image encoders, on tiny random models and on two from the Hub."""
 
+import inspect
+import os
 import pickle
 import shutil
 
@@ -34,6 +36,21 @@ def test_a_local_model_gives_its_own_features_and_lives_on_in_the_file(kind, tmp
         PrototypicalClassifier.load(tmp_path / "model.pt").distances(images),
         classifier.distances(images),
     )
+
+
+def test_the_hub_is_not_asked_to_convert_weights(tmp_path, monkeypatch):
+    save_image_model("dinov2", tmp_path)
+    load = transformers.Dinov2Model.from_pretrained
+    switches = []
+
+    def note_switch(*arguments, **options):
+        switches.append(os.environ.get("DISABLE_SAFETENSORS_CONVERSION"))
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(transformers.Dinov2Model, "from_pretrained", note_switch)
+    load_encoder(tmp_path)
+    assert switches == ["true"]
+    assert "DISABLE_SAFETENSORS_CONVERSION" in inspect.getsource(transformers.modeling_utils)
 
 
 def test_preprocessing_that_cannot_be_restated_is_refused(tmp_path):

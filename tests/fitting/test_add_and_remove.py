@@ -158,3 +158,11 @@ def test_texts_that_differ_only_in_case_are_one_example_everywhere(tmp_path):
     assert remove(classifier, ["LOAN b"]).counts.tolist() == [2, 2]
     (tmp_path / "one.txt").write_text("CARD\nc")
     assert remove(classifier, tmp_path / "one.txt").counts.tolist() == [1, 2]
+
+
+def test_numbers_cannot_join_classes_that_have_names(photos, pixel_encoder):
+    model = fewshot.fit(
+        photos("old", {"cat": (200, 0, 0), "fox": (0, 0, 200)}), encoder=pixel_encoder
+    )
+    with pytest.raises(ValueError, match="the labels are numbers such as 0"):
+        model.add(photos("newer", {"0": (190, 0, 0), "1": (0, 0, 190)}))

@@ -179,7 +179,7 @@ def test_a_mask_is_never_dropped_in_silence():
     ):
         with pytest.raises((TypeError, ValueError), match="dict"):
             call()
-    with pytest.warns(UserWarning, match="looks like a mask"):
+    with pytest.raises(ValueError, match="looks like a mask"):
         embed(encoder, TensorDataset(frames, mask))
     for rest in ([LABELS, lengths], [lengths, LABELS], [frames, LABELS]):
         data = TensorDataset(frames, *rest)
@@ -238,7 +238,7 @@ def test_a_second_text_beside_labels_is_refused(bodies, form):
 
 
 def test_a_second_text_without_labels_or_in_a_column_gives_a_warning():
-    with pytest.warns(UserWarning, match="two texts"):
+    with pytest.raises(ValueError, match="two texts"):
         check_no_text_is_dropped(list(zip(TITLES, BODIES, strict=True)), TEXTS)
     table = hf.Dataset.from_dict({"title": BODIES[::-1], "text": BODIES, "team": TEAMS})
     with pytest.warns(UserWarning, match="only the column 'text', and not title;"):

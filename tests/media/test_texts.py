@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import dataclasses
 import io
 import json
 import pickle
@@ -342,6 +343,24 @@ def test_onnx_holds_the_tokenizer(cli, tiny):
         served.predict(pd.DataFrame({"text": TEXTS}))
     write_csv("new.csv", ROWS)
     assert cli("predict", "m.onnx", "new.csv") == cli("predict", "m.pt", "new.csv")
+
+
+def test_a_client_can_use_the_stored_tokenizer_as_it_is(tiny, tmp_path):
+    import onnx
+    from tokenizers import Tokenizer
+
+    need_onnx_export()
+    encoder = TextEncoder(tiny)
+    tokenizer = Tokenizer.from_str(encoder.preprocess.tokenizer)
+    tokenizer.enable_padding(length=8)
+    tokenizer.enable_truncation(8)
+    encoder.preprocess = dataclasses.replace(encoder.preprocess, tokenizer=tokenizer.to_str())
+    fewshot.export.to_onnx(fewshot.fit(TEXTS, LABELS, encoder=encoder), tmp_path / "m.onnx")
+    stored = onnx.load(tmp_path / "m.onnx")
+    metadata = {each.key: json.loads(each.value) for each in stored.metadata_props}
+    as_stored = Tokenizer.from_str(metadata["preprocess"]["tokenizer"])
+    assert [len(as_stored.encode("card " * n).ids) for n in (1, 20)] == [3, 22]
+    assert [each.version for each in stored.opset_import if each.domain == ""] == [20]
 
 
 def test_banking77_from_five_examples(real_data, hub):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import clusters
 from torch import nn
 from torch.testing import assert_close
 
@@ -93,3 +94,16 @@ def test_identical_examples_are_accepted():
     model = fewshot.fit(rows, torch.arange(8).repeat(3), head="prototypes")
     assert model.calibration.threshold > 0
     assert share_kept(model, rows) == 1
+
+
+@pytest.mark.slow
+def test_a_model_with_landmarks_does_not_depend_on_the_order_of_its_examples():
+    rows, labels = clusters(3, 800, 6, spread=2)
+    rows, labels = rows[:2300], labels[:2300]
+    order = torch.randperm(len(rows))
+    first, second = fewshot.fit(rows, labels), fewshot.fit(rows[order], labels[order])
+    queries = torch.randn(20, 6)
+    torch.testing.assert_close(
+        first.distances(queries), second.distances(queries), atol=1e-3, rtol=0
+    )
+    assert first.calibration.threshold == pytest.approx(second.calibration.threshold, rel=1e-3)

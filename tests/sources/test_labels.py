@@ -88,7 +88,6 @@ def test_a_list_of_0_and_1_marks_a_position(read):
         (["a", "a#b"], "'a#b' .* may be several labels"),
         (["a", "b", "a/b"], "'a/b' .* may be several labels"),
         (["4", "27", "4 27", "4 27"], "'4 27' .* may be several labels"),
-        (["1", "2", "about 1"], "'about 1' .* mistake"),
         ([f"0.{number}1" for number in range(20)], "nearly every row .* its own label"),
     ],
 )

@@ -100,7 +100,7 @@ def test_a_folder_above_the_classes_points_to_them(inner, photos, tmp_path):
 
 def test_a_class_that_looks_like_a_split_is_pointed_out(photos, tmp_path):
     photos("root/train", COLORS), photos("root/check", COLORS)
-    with pytest.warns(UserWarning, match="train is taken for a class, but looks like a split"):
+    with pytest.raises(ValueError, match="train could be a class or a split"):
         listing(tmp_path / "root")
 
 

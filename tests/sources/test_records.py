@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import fewshot
 from fewshot._media import TEXTS
 from fewshot._sources import (
     describe_columns,
@@ -234,3 +235,11 @@ def test_a_table_or_a_text_may_mention_fasttexts_prefix(write):
     assert pairs(table) == [("one", "__label__a"), ("two", "__label__b")]
     lines = ["what does __label__x mean", "thanks"]
     assert items_in(write("new.txt", "\n".join(lines)), TEXTS) == lines
+
+
+def test_a_fasttext_label_that_seems_to_hold_a_space_is_refused(tmp_path):
+    texts = ("where is it", "it was stolen", "I cannot find it")
+    lines = [f"__label__card lost {text}" for text in texts] + ["__label__loan how much"]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    with pytest.raises(ValueError, match="label 'card' starts with 'lost'"):
+        fewshot.fit(tmp_path / "a.txt")

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 
+import fewshot
 from fewshot import read_table
 from fewshot._media import TEXTS
 from fewshot._sources import describe_columns, table_rows, with_several_labels
@@ -107,3 +108,9 @@ def test_a_stray_cell_among_0_and_1_is_named(table):
     content = "text,a,b\none,1,0\ntwo,0,1\nthree,N/A,1\nfour,1,1\n"
     with pytest.raises(ValueError, match="line 4 has 'N/A' under 'a'"):
         pairs(table(content))
+
+
+def test_a_placeholder_beside_other_labels_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("text,labels\none,cat|dog\ntwo,cat|N/A\n")
+    with pytest.raises(ValueError, match="line 3 has 'N/A' beside other labels"):
+        fewshot.fit(tmp_path / "a.csv", multi_label=True)

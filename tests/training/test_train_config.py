@@ -61,6 +61,28 @@ def test_crops_grow_in_equal_parts_and_validation_sees_whole_images():
     assert seen[-7:] == [(True, 16, 32)] * 4 + [(True, 32, 64)] * 2 + [(False, 40, 80)]
 
 
+def test_the_finish_follows_an_unchanged_main_part_and_sees_the_images_as_they_are():
+    data = TensorDataset(torch.rand(16, 1, 20, 20), torch.arange(4).repeat(4))
+
+    def run(**options):
+        seen = []
+        torch.manual_seed(0)
+        encoder = Conv4Encoder(1, 2, 2)
+        encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        config = replace(job.CONFIG, schedule="cosine", learning_rate=0.04, log_every=1)
+        config = replace(config, crop_sizes=(16, 18), augment=Augment(zoom=0.5), **options)
+        return train(encoder, data, config), seen
+
+    main_history, _ = run(n_episodes=6)
+    history, seen = run(n_episodes=8, finish=0.25)
+    assert history[:6] == main_history
+    assert [record["learning_rate"] for record in history[6:]] == pytest.approx([0.01, 0.005])
+    for image in torch.cat(seen[-2:]):
+        assert any(torch.equal(image, original) for original in data.tensors[0])
+    with pytest.raises(ValueError, match="finish"):
+        run(finish=1)
+
+
 def test_options_that_do_not_suit_the_encoder_are_named():
     images = TensorDataset(torch.rand(16, 1, 32, 32), torch.arange(4).repeat(4))
     flat = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten())

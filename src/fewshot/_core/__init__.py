@@ -32,6 +32,7 @@ from fewshot._core._modules import (
 from fewshot._core._progress import progress_bar as progress_bar
 from fewshot._core._random import make_rng as make_rng
 from fewshot._core._scoring import (
+    are_same_embedding as are_same_embedding,
     at_least_float32 as at_least_float32,
     distance_logits as distance_logits,
     episode_accuracies as episode_accuracies,

@@ -123,3 +123,9 @@ def episode_accuracies(logits: Tensor, answers: Tensor, n_way: int) -> Tensor:
     zero_or_nan = (0 * at_least_float32(best_logits)).sum(1)
     n_queries = answers.shape[1]
     return in_float64(n_right + zero_or_nan) / n_queries
+
+
+def are_same_embedding(first: Tensor, second: Tensor) -> Tensor:
+    """Mark the pairs of rows that differ no more than two embeddings of one input may."""
+    tolerance = 2e-3 if first.is_cuda else 1e-5  # A GPU may multiply with 10 bits of precision.
+    return (first - second).norm(dim=-1) <= tolerance * second.norm(dim=-1)

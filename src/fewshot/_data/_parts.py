@@ -4,7 +4,7 @@ An item has one of three forms.
 
 1. A tuple, whose entries are called its *parts*. The first part is the input, and the second is
    the label. In ``(input, mask, label)`` the label is the last part. Only the first part reaches
-   the encoder, so a part that may be a mask or a length gives a warning or an error. A list is
+   the encoder, so a part that may be a mask or a length is refused. A list is
    read like a tuple, unless it is a row of numbers.
 2. A dict, such as a row of a Hugging Face data set, whose entries are called its *columns*. The
    label is in ``label``, in ``labels``, or in a column that the data set declares as a
@@ -83,18 +83,17 @@ def _is_row_of_numbers(item: list[object]) -> bool:
 
 
 def check_parts(parts: Sequence[object], batched: bool) -> None:
-    """Warn or raise an error if the parts of an item or a batch are more than input and label."""
-    second_could_be_mask = len(parts) > 1 and could_be_mask(parts[1], parts[0], batched)
+    """Raise an error if the parts of an item or a batch are more than input and label."""
     if len(parts) > 2:
         raise ValueError(
             f"each item has {len(parts)} parts, but only the first would reach the encoder, and "
             "the second may be a mask or a length instead of the label; make the items (input, "
             f"label) or ({{'inputs': ..., 'mask': ...}}, label), or {_USE_COLLATE_FN}"
         )
-    if second_could_be_mask:
-        warn(
-            "the second part of each item looks like a mask, but only the first part reaches the "
-            f"encoder; if it is a mask, {_USE_COLLATE_FN}"
+    if len(parts) > 1 and could_be_mask(parts[1], parts[0], batched):
+        raise ValueError(
+            "the second part of each item looks like a mask, but only the first part would reach "
+            f"the encoder; pass only the inputs, or {_USE_COLLATE_FN}"
         )
 
 
@@ -342,7 +341,8 @@ def check_no_text_is_dropped(
     """Warn or raise an error if the items hold a second text, which the encoder would never see.
 
     ``(title, body)`` has the same form as ``(text, label)``. With the labels at hand, the two can
-    be told apart, and the first is refused. Without them it is a guess, which gives a warning.
+    be told apart, and the first is refused. Without them, the second texts must look like
+    the names of classes.
 
     Args:
         data: Items that are read with no ``collate_fn``.
@@ -370,20 +370,18 @@ def _starts_with_two_texts(item: object) -> bool:
 
 def _check_second_texts(texts: list[str], labels: Collection[object] | None) -> None:
     """Accept the second parts of pairs only if they are labels, or look like class names."""
-    message = (
-        f"each item holds two texts, but the encoder reads only the first, so {texts[0][:60]!r} "
-        "would be dropped; join the two, as in [first + ' ' + second for first, second in items], "
-        "or pass only the first"
-    )
     if labels is None:
-        if not _are_single_words(texts) and not _mostly_repeat(texts):
-            warn(message)
-        return
-    are_the_labels = set(texts) <= {str(label) for label in labels}
-    # A user may pass other labels on purpose, such as numbers in place of the class names.
-    are_other_labels = _are_single_words(texts) and _mostly_repeat(texts)
-    if not are_the_labels and not are_other_labels:
-        raise ValueError(message)
+        are_labels = _are_single_words(texts) or _mostly_repeat(texts)
+    else:
+        # A user may pass other labels on purpose, such as numbers in place of the class names.
+        are_other_labels = _are_single_words(texts) and _mostly_repeat(texts)
+        are_labels = are_other_labels or set(texts) <= {str(label) for label in labels}
+    if not are_labels:
+        raise ValueError(
+            f"each item holds two texts, but the encoder reads only the first, so "
+            f"{texts[0][:60]!r} would be dropped; join the two, as in [first + ' ' + second for "
+            "first, second in items], or pass only the first"
+        )
 
 
 def _warn_of_unread_columns(rows: list[Columns], labels: Sequence[str]) -> None:

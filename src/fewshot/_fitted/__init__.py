@@ -8,5 +8,8 @@ runtime shares them.
 
 from fewshot._fitted._examples import Examples as Examples, Source as Source
 from fewshot._fitted._model import MODELS as MODELS, FittedModel as FittedModel, State as State
-from fewshot._fitted._near_copies import group_near_copies as group_near_copies
+from fewshot._fitted._near_copies import (
+    draw_lots as draw_lots,
+    group_near_copies as group_near_copies,
+)
 from fewshot._fitted._scorer import Scorer as Scorer, Solution as Solution, solving as solving

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from fewshot._core import are_same_embedding
 from fewshot._data import Items, flatten_labels
 from fewshot._fitted._examples import Examples, Source
 from fewshot._validation import Label, warn
 
 _CASES_SHOWN = 10
 _ADVICE = "test on inputs that were not fitted"
-_ROUNDING_ERROR = 1e-5  # Two embeddings of the same input differ by less than this share.
 _WHOLE_DECIMAL = re.compile(r"-?\d+\.0+")
 
 
@@ -187,11 +187,11 @@ class OwnExampleFilter:
         return marks
 
     def _has_rows(self, rows: Tensor) -> bool:
+        if rows.ndim != 2:
+            return False
         known = self._known.embeddings
         sample = rows[:: max(1, len(rows) // 4)]  # A few rows of each batch are evidence enough.
-        return rows.ndim == 2 and all(
-            bool((known - row).norm(dim=1).min() <= _ROUNDING_ERROR * row.norm()) for row in sample
-        )
+        return all(are_same_embedding(known, row).any() for row in sample)
 
     def finish(self) -> None:
         """Refuse a test without new items, and otherwise say how many were left out."""
@@ -228,9 +228,16 @@ def _check_spellings(items: Items, classes: Sequence[Label]) -> None:
     from fewshot._sources import label_meaning
 
     known = set(map(str, classes))
+    labels = list(map(str, dict.fromkeys(flatten_labels(items.labels or []))))
+    are_numbers = bool(labels) and all(map(str.isdecimal, labels))
+    if items.places and are_numbers and known and not any(map(str.isdecimal, known)):
+        raise ValueError(
+            f"the labels are numbers such as {labels[0]}, but the model's classes have names such "
+            f"as {min(known)!r}; write each label as the name of its class"
+        )
     class_with_meaning = {label_meaning(name): name for name in known}
     pairs = []
-    for label in map(str, dict.fromkeys(flatten_labels(items.labels or []))):
+    for label in labels:
         name = class_with_meaning.get(label_meaning(label))
         if name is None or label in known:
             continue

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from fewshot._fitted._examples import Examples, Source
+from fewshot._fitted._examples import Examples
 from fewshot._media import Kind, digest_bytes
 from fewshot._sources import format_csv_row, from_cell, read_cells, to_cell
 from fewshot._storage import write_atomically
@@ -30,7 +30,7 @@ def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -
             name = source.name.replace("\r\n", "\n").replace("\r", "\n").strip()
             name = name.encode(errors="replace").decode()
             cell = json.dumps(label, ensure_ascii=False) if isinstance(label, tuple) else str(label)
-            rows.append([to_cell(name), to_cell(cell), _tie(_digest_of(source), name)])
+            rows.append([to_cell(name), to_cell(cell), _tie(source.content or "", name)])
     if len(rows) == 1:
         return
     path = _find_list(model)
@@ -56,7 +56,7 @@ def read_example_list(model: PathLike, examples: E) -> E:
         warn(f"{path} cannot be read ({error}), so the model cannot name its examples")
         return examples
 
-    names: dict[str, deque[str]] = {}  # Copies of one file may have several names.
+    names: dict[str | None, deque[str]] = {}  # Copies of one file may have several names.
     for cells in grid.rows.values():
         name, tie = (from_cell(cells[column]) for column in columns)
         digest, _, _ = tie.partition("-")
@@ -64,8 +64,8 @@ def read_example_list(model: PathLike, examples: E) -> E:
             names.setdefault(digest, deque()).append(name)
     sources = []
     for source in examples.sources:
-        if source is not None and source.name is None and names.get(_digest_of(source)):
-            source = source._replace(name=names[_digest_of(source)].popleft())
+        if source is not None and source.name is None and names.get(source.content):
+            source = source._replace(name=names[source.content].popleft())
         sources.append(source)
     return replace(examples, sources=sources)
 
@@ -78,10 +78,6 @@ def _find_list(model: PathLike) -> Path:
 def _read_first_line(path: Path) -> str:
     with path.open(encoding="utf-8", errors="replace") as file:
         return file.readline()
-
-
-def _digest_of(source: Source) -> str:
-    return source.digest or source.pixels or ""
 
 
 def _tie(digest: str, name: str) -> str:

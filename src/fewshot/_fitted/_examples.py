@@ -29,6 +29,11 @@ class Source(NamedTuple):
     digest: str | None = None
     pixels: str | None = None
 
+    @property
+    def content(self) -> str | None:
+        """The hash by which the example is best recognised."""
+        return self.digest or self.pixels
+
     @classmethod
     def of(cls, item: str, kind: Kind | None) -> "Source":
         """Identify a text, or the file at a path."""
@@ -78,6 +83,11 @@ class Examples:
     def names(self) -> list[str]:
         """The paths or texts of the examples that have one."""
         return [source.name for source in self.sources if source and source.name is not None]
+
+    @property
+    def contents(self) -> list[str | None]:
+        """The hash of each example's content, if it is known."""
+        return [None if source is None else source.content for source in self.sources]
 
     def name_at(self, position: int) -> str | None:
         """Return an example's path or text, if that is known."""

@@ -45,7 +45,7 @@ from fewshot._media import (
     refuse_bare_text,
 )
 from fewshot._rules import Outputs, Rule
-from fewshot._validation import Label, PathLike
+from fewshot._validation import PathLike
 
 E = TypeVar("E", bound=Examples)
 S = TypeVar("S", bound=Scorer)
@@ -436,8 +436,9 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         are_pictures = self._kind is IMAGES or not self.needs_labels
         for batch, embeddings, widths in self.embed_all(known, loader):
             n_items = len(embeddings)
-            labels = label_reader.read(batch, n_items) if has_labels else [()] * n_items
-            _check_label_type(labels, known.classes)
+            labels: list[Any] = [()] * n_items
+            if has_labels:
+                labels = self._read_labels(known, label_reader, batch, n_items)
             batch_sources: list[Source | None] = [None] * n_items
             if sources is not None:
                 batch_sources = [sources[position] for position in batch.positions]
@@ -459,6 +460,22 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
                 known = replace(known, widths=widths, input_shape=input_shape, classes=classes)
             yield batch, new
         label_reader.finish()
+
+    def _read_checked(self, known: E, loader: Loader) -> Iterator[Examples]:
+        """Yield labelled items that are not learned from, in a form that shows any own example."""
+        has_sources = any(known.sources)
+        sources = self._identify(loader) if has_sources else None
+        return (new for _, new in self._read_examples(known, loader, sources, has_sources))
+
+    def _read_labels(self, known: E, reader: LabelReader, batch: Batch, size: int) -> list[Any]:
+        labels = reader.read(batch, size)
+        label = next(iter(flatten_labels(labels)), None)
+        if known.classes and label is not None and type(label) is not type(known.classes[0]):
+            raise TypeError(
+                f"the label {label!r} cannot join classes such as {known.classes[0]!r}, because it "
+                "has another type than the model's labels; pass labels of the same type"
+            )
+        return labels
 
     # Answering.
 
@@ -668,13 +685,4 @@ def _check_batch_axis(inputs: object, item_shape: list[int] | None) -> None:
         raise ValueError(
             f"inputs has shape {tuple(inputs.shape)}, which is the shape of one item; "
             "add a batch axis with [None]"
-        )
-
-
-def _check_label_type(labels: Sequence[Any], classes: Sequence[Label]) -> None:
-    label = next(iter(flatten_labels(labels)), None)
-    if classes and label is not None and type(label) is not type(classes[0]):
-        raise TypeError(
-            f"the label {label!r} cannot join classes such as {classes[0]!r}, because it has "
-            "another type than the model's labels; pass labels of the same type"
         )

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewshot._core import in_float64
+from fewshot._core import at_least_float32, in_float64
 
 _MAX_EXAMPLES = 2000  # Among more examples than this, no near copies are looked for.
 
@@ -19,6 +19,13 @@ _MAX_DIAMETER = 0.8
 # In few dimensions, distances vary widely, and examples are close by chance. So in logarithms,
 # a near copy must lie this many times as far below the median as the upper quartile is above it.
 _SPREADS = 5
+
+
+def draw_lots(rows: Tensor) -> Tensor:
+    """Give each ``(S, D)`` row a number from 0 to 1, which looks random but depends on it alone."""
+    rows = at_least_float32(rows)
+    direction = torch.arange(1, rows.shape[1] + 1, device=rows.device).to(rows.dtype).sin()
+    return ((rows @ direction).abs().log() * 100).nan_to_num(neginf=0) % 1
 
 
 def group_near_copies(rows: Tensor, columns: Tensor) -> Tensor:

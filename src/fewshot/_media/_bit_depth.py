@@ -75,6 +75,7 @@ class DeepImage:
             white: The white level to use if the file declares none.
             name: What a warning calls the image.
         """
+        is_guess = white is None and self.declared_white is None
         white = self._choose_white(white)
         is_too_bright = self.peak > 2 * white or np.mean(self._samples > white) > 0.5
         is_too_dark = white == _MAX_16_BITS and 0 < self.peak < white / 16
@@ -82,7 +83,7 @@ class DeepImage:
             f"{name} has values up to {self.peak:g}, but {white:g} is read as white, so the image "
             "loses its contrast; fit on images of the same bit depth, or set Preprocess(white=...)"
         )
-        if is_too_bright:
+        if is_too_bright or (is_too_dark and is_guess):
             raise UnreadableFile(name, problem)
         if is_too_dark:
             warn(problem)

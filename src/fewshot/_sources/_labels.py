@@ -21,9 +21,11 @@ SEPARATOR_OPTION = "--label-separator (label_separator in fewshot.read_table)"
 _JOINING_MARKS = "#,;|"
 _DOUBTFUL_MARKS = "/+& "
 # People and programs write these where a value is missing.
-_PLACEHOLDER = re.compile(r"nan|null|n/a|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-_PLACEHOLDER_MARKS = re.compile(r"\?+|-+")
 UNLABELLED = re.compile(r"no[ _-]label|unlabell?ed", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    rf"nan|null|n/a|<na>|#n/a|#[a-z/0]+[!?]|{UNLABELLED.pattern}", re.IGNORECASE
+)
+_PLACEHOLDER_MARKS = re.compile(r"\?+|-+")
 _MIN_ROWS_TO_DOUBT = 20  # In a smaller table, one example per class is nothing unusual.
 
 # Python and NumPy write lists that are not JSON, such as ['a', 'b'], ('a',) and [4 27].
@@ -56,9 +58,7 @@ def find_placeholders(cells: Iterable[str]) -> set[str]:
     (['?', 'N/A'], set())
     """
     distinct = set(cells)
-    words = {
-        cell for cell in distinct if _PLACEHOLDER.fullmatch(cell) or UNLABELLED.fullmatch(cell)
-    }
+    words = set(filter(_PLACEHOLDER.fullmatch, distinct))
     marks = {cell for cell in distinct if re.fullmatch(r"\W+", cell) and not is_list(cell)}
     return words | marks if all(map(_PLACEHOLDER_MARKS.fullmatch, marks)) else words
 
@@ -175,8 +175,6 @@ def warn_of_doubtful_labels(source: object, labels: Collection[str]) -> None:
             f"{len(labels)} rows), and each label becomes a class; if the classes are in another "
             "column, name it with --label-column (label_column in fewshot.read_table)"
         )
-        return
-    _warn_of_odd_label(source, distinct)
 
 
 def warn_of_doubtful_label_sets(source: object, label_sets: Collection[Collection[str]]) -> None:
@@ -189,17 +187,6 @@ def warn_of_doubtful_label_sets(source: object, label_sets: Collection[Collectio
         warn(
             f"the label {joined!r} in {source} is taken for one label; if it is several, pass "
             f"the mark between them as {SEPARATOR_OPTION}"
-        )
-    _warn_of_odd_label(source, distinct)
-
-
-def _warn_of_odd_label(source: object, counts: Counter[str]) -> None:
-    """Name the only row's label that is not a number."""
-    words = [label for label in counts if not is_number(label)]
-    if len(words) == 1 and counts[words[0]] == 1 and len(counts) > 2:
-        warn(
-            f"the label {words[0]!r} in {source} is taken for a class, but looks like a mistake or "
-            "a missing label; correct it, or empty its cell to leave the row out"
         )
 
 

@@ -328,7 +328,7 @@ def _list_class_folders(folder: Path, kind: Kind | None) -> Listing:
             f"there are no {kind.name}s in the class folder {', '.join(empty)}; add some, or "
             "remove the folder"
         )
-    _warn_of_split_among_classes(class_folders)
+    _refuse_split_among_classes(class_folders)
     if kind is IMAGES:
         refuse_masks(folder, files_by_class.values())
 
@@ -398,17 +398,17 @@ def _refuse_classes_one_level_down(
         inner = children[0]
 
 
-def _warn_of_split_among_classes(class_folders: list[Path]) -> None:
-    """Warn of a class that is named like a split, and has the same subfolders as another class."""
+def _refuse_split_among_classes(class_folders: list[Path]) -> None:
+    """Refuse a class that is named like a split, and has the same subfolders as another class."""
     for suspect in _match_split_names(class_folders):
         own_names = _list_subfolder_names(suspect)
         others = [path for path in class_folders if path != suspect]
         if len(own_names) > 1 and any(
             len(own_names & _list_subfolder_names(other)) > 1 for other in others
         ):
-            warn(
-                f"{suspect} is taken for a class, but looks like a split; if its subfolders are "
-                "the classes, pass that folder alone"
+            raise ValueError(
+                f"{suspect} could be a class or a split; if its subfolders are the classes, pass "
+                "that folder alone, and otherwise give it another name"
             )
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from fewshot._sources._cells import (
     JSON_SUFFIXES,
@@ -31,6 +32,7 @@ _JsonObject = Mapping[str, object]
 _EXAMPLE_RECORD = '{"text": "...", "label": "..."}'
 _PRODIGY_ANSWERS = ("accept", "reject", "ignore")
 _FASTTEXT_LABEL = re.compile(r"(?:^|\s)__label__([^\s,]+)(?=\s|$)")
+_MIN_TEXTS_WITH_ONE_START = 3
 _DOCCANO_COMMENTS = re.compile(r"\s__comment__.*", re.DOTALL)
 
 
@@ -349,13 +351,29 @@ def is_fasttext(text: str, score_header: ScoreHeader) -> bool:
 
 def parse_fasttext(path: Path, text: str) -> Records:
     """Return the columns "text" and "label" of fastText's lines."""
-    objects = {}
+    objects: dict[int, dict[str, Any]] = {}
     for number, line in _split_fasttext_lines(text).items():
         labels = _FASTTEXT_LABEL.findall(line)
         words = _DOCCANO_COMMENTS.sub("", _FASTTEXT_LABEL.sub("", line))
         if line.strip():
             objects[number] = {"text": words, "label": labels}
+    _refuse_labels_with_spaces(path, objects.values())
     return _make_records(path, objects, "line")
+
+
+def _refuse_labels_with_spaces(path: Path, objects: Iterable[Mapping[str, Any]]) -> None:
+    """doccano writes such a label as it is, so that its other words seem to start the text."""
+    texts_by_label: dict[str, set[str]] = {}
+    for each in objects:
+        if each["label"] and each["text"].strip():
+            texts_by_label.setdefault(each["label"][-1], set()).add(each["text"])
+    for label, texts in texts_by_label.items():
+        first_words = {text.split()[0] for text in texts}
+        if len(texts) >= _MIN_TEXTS_WITH_ONE_START and len(first_words) == 1:
+            raise ValueError(
+                f"in {path}, every text with the label {label!r} starts with {min(first_words)!r}, "
+                "which may be a part of the label; save the data as CSV or as JSON Lines"
+            )
 
 
 def _split_fasttext_lines(text: str) -> dict[int, str]:

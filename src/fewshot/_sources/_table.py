@@ -429,6 +429,11 @@ def _read_labels(table: Table, columns: Columns, number: int, separator: str | N
             f"class; give each item {wanted}, or name another column with --label-column "
             "(label_column in fewshot.read_table)"
         )
+    if not is_list(cell) and (placeholders := find_placeholders(labels)) and len(labels) > 1:
+        raise ValueError(
+            f"{records.locate(number)} has {min(placeholders)!r} beside other labels; delete it, "
+            'or if it is a label, write the cell as a list such as ["a", "b"]'
+        )
     if any("\n" in label for label in labels):
         raise ValueError(f"{records.locate(number)} has a label that spans lines; check its quotes")
     return labels

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from fewshot._data import Items, named_labels_of, open_items
-from fewshot._media import IMAGES, Kind
+from fewshot._media import IMAGES, Kind, are_paths
 from fewshot._sources import holds_items, refuse_masks, rows_in, splits_in
 from fewshot._validation import PathLike
 
@@ -56,11 +56,11 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
 def _list_labels(data: Any) -> set[str]:
     """Return the labels of pictures that were given in Python, if they have any."""
     data = data.dataset if isinstance(data, DataLoader) else data
-    if isinstance(data, Tensor | IterableDataset):
+    if isinstance(data, Tensor | IterableDataset) or are_paths(data):
         return set()
     try:
         return set(map(str, named_labels_of(data)))
-    except (TypeError, ValueError):
+    except TypeError:  # The items have no labels.
         return set()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fewshot.classifiers._scorers import LeftOut, Support, ranks_in_class
+from fewshot.classifiers._scorers import LeftOut, Support
 from fewshot.heads import BLEND
 
 _SCALE = 3.0  # The factor on the distances while fitting. The result hardly depends on it.
@@ -62,7 +62,7 @@ def measure_noise(support: Support, closeness: Tensor, mean_sizes: Tensor) -> Te
 def _sample(support: Support, left_out: Iterable[LeftOut]) -> tuple[Tensor, Tensor]:
     """Return the distances and true columns of a bounded number of examples from each class."""
     affordable = max(2, _MAX_DISTANCES // support.n_classes**2)
-    is_sampled = ranks_in_class(support.example_columns) < min(affordable, _MAX_ROWS_PER_CLASS)
+    is_sampled = support.ranks < min(affordable, _MAX_ROWS_PER_CLASS)
     sampled_distances = []
     sampled_rows = []
     for distances, rows in left_out:

@@ -59,6 +59,7 @@ class ClassExamples(Examples):
             class and the gap. Tuning hides these, because it learns wrong labels too.
         checked: The ``(C, D)`` embeddings of the inputs on which a precision target was set.
         checked_labels: Their true labels.
+        checked_contents: The hash of each one's content, if it is known.
     """
 
     keeps_all: bool = False
@@ -68,6 +69,7 @@ class ClassExamples(Examples):
     early_suspects: list[tuple[Label, float] | None] = field(default_factory=list)
     checked: Tensor = field(default_factory=lambda: torch.empty(0, 0))
     checked_labels: list[Label] = field(default_factory=list)
+    checked_contents: list[str | None] = field(default_factory=list)
 
     @cached_property
     def columns(self) -> Tensor:

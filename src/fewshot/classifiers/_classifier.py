@@ -1,5 +1,6 @@
 """The classifier. It embeds inputs, and gives each the label of the nearest class."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from fewshot import encoders
-from fewshot._core import at_least_float32, check_scale, encode, l2_normalize
-from fewshot._data import CollateFn, Loader, plain_labels
+from fewshot._core import are_same_embedding, at_least_float32, check_scale, encode, l2_normalize
+from fewshot._data import CollateFn, LabelReader, Loader, plain_labels
 from fewshot._display import Table
 from fewshot._fitted import Examples, FittedModel, Solution, State
 from fewshot._media import TEXTS, is_unreadable_text, kind_of
@@ -43,7 +44,6 @@ _State = State[ClassExamples, ClassScorer, ClassRule]
 
 _HEADS = ("prototypes", "kernel_ridge")
 _KERNEL_RIDGE_SCALE = 3.0  # The distances of that head do not depend on the encoder's scale.
-_ROUNDING_ERROR = 1e-4  # Two embeddings of the same input differ by less than this share.
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,8 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         with self._changing():
             state = self.get_state()
             rule = replace(state.rule, min_probability=0.0, target=None)
-            self._revise(state, rule, checked=state.examples.embed_nothing(), checked_labels=[])
+            nothing = state.examples.embed_nothing()
+            self._revise(state, rule, checked=nothing, checked_labels=[], checked_contents=[])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "prototypes":
@@ -314,7 +315,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         examples = state.examples
         batches = left_out_batches(state.scorer)
         if loader is not None:
-            batches = _measure_new(state.scorer, self._read_examples(examples, loader))
+            batches = _measure_new(state.scorer, self._read_checked(examples, loader))
         earlier = state.rule
         rule = fit_rule(
             examples.classes,
@@ -344,16 +345,14 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
                 "a precision target needs checked inputs that were not fitted; pass them with "
                 "their labels"
             )
-        batches = [new for _, new in self._read_examples(state.examples, loader)]
-        if not batches:
+        given = Examples().extended(self._read_checked(state.examples, loader))
+        if not given.labels:
             raise ValueError("there are no checked inputs; pass a few hundred")
-        given = [label for batch in batches for label in batch.labels]
-        embeddings = torch.cat([batch.embeddings for batch in batches])
-        checked, labels = _drop_own_examples(state.scorer, embeddings, given)
-        if len(labels) < len(given):
+        checked, labels = _drop_own(state.scorer, given.embeddings, given.labels, given.contents)
+        if n_own := len(given.labels) - len(labels):
             warn(
-                f"{len(given) - len(labels)} of these {len(given)} checked items are among the "
-                "model's examples, so they are left out"
+                f"{n_own} of these {len(given.labels)} checked items are among the model's "
+                "examples, so they are left out"
             )
         warn_of_unknown_labels(labels, state.examples.classes)
         rule = fit_rule_for_precision(
@@ -365,7 +364,13 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             per_class=self._method.balanced,
             outsiders=outsiders,
         )
-        self._revise(state, rule, checked=checked, checked_labels=labels)
+        self._revise(
+            state,
+            rule,
+            checked=given.embeddings,
+            checked_labels=given.labels,
+            checked_contents=given.contents,
+        )
 
     def _revise(self, state: _State, rule: ClassRule, **changes: Any) -> None:
         """Swap in another rule, and changes to the examples that need no new solution."""
@@ -479,12 +484,13 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         state = self.get_state()
         items = self._open_labelled(state.examples, inputs, labels)
         loader = self._load(items, batch_size, progress, collate_fn)
-        classes = state.examples.classes
+        label_reader = LabelReader(items)
         hits = []
-        for _, batch in self._read_examples(state.examples, loader):
-            columns = state.scorer.distances(batch.embeddings).argmin(1).tolist()
-            pairs = zip(columns, batch.labels, strict=True)
-            hits += [classes[column] == label for column, label in pairs]
+        for batch, embeddings, _ in self.embed_all(state.examples, loader):
+            truth = self._read_labels(state.examples, label_reader, batch, len(embeddings))
+            answers = state.rule.name_classes(state.scorer.distances(embeddings).argmin(1).tolist())
+            hits += map(operator.eq, answers, truth)
+        label_reader.finish()
         if not hits:
             raise ValueError("there are no examples to score; pass at least one")
         return hits.count(True) / len(hits)
@@ -574,7 +580,9 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             return ClassRule(examples.classes, None)
         rule = ClassRule(examples.classes, None, keep=earlier.keep)
         if earlier.target is not None:
-            checked, labels = _drop_own_examples(scorer, examples.checked, examples.checked_labels)
+            checked, labels = _drop_own(
+                scorer, examples.checked, examples.checked_labels, examples.checked_contents
+            )
             precision = earlier.target["precision"]
             try:
                 return fit_rule_for_precision(
@@ -645,11 +653,11 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _measure_new(scorer: ClassScorer, batches: Iterable[tuple[Any, Examples]]) -> HeldOutBatches:
+def _measure_new(scorer: ClassScorer, batches: Iterable[Examples]) -> HeldOutBatches:
     """Yield the inputs' distances. If some are examples, all examples are left out in turn."""
     has_own = False
-    for _, batch in batches:
-        embeddings, labels = _drop_own_examples(scorer, batch.embeddings, list(batch.labels))
+    for batch in batches:
+        embeddings, labels = _drop_own(scorer, batch.embeddings, batch.labels, batch.contents)
         has_own = has_own or len(labels) < len(batch.labels)
         if labels:
             yield scorer.distances(embeddings), scorer.examples.require_columns(labels)
@@ -657,12 +665,14 @@ def _measure_new(scorer: ClassScorer, batches: Iterable[tuple[Any, Examples]]) -
         yield from left_out_batches(scorer)
 
 
-def _drop_own_examples(
-    scorer: ClassScorer, embeddings: Tensor, labels: list[Label]
+def _drop_own(
+    scorer: ClassScorer, embeddings: Tensor, labels: list[Label], contents: list[str | None]
 ) -> tuple[Tensor, list[Label]]:
-    """Leave out the checked inputs whose embedding equals that of one of the examples."""
+    """Leave out the checked inputs that have the content or the embedding of an example."""
     if not labels:
         return embeddings, labels
-    differences = embeddings - scorer.examples.embeddings[scorer.find_nearest_rows(embeddings)]
-    is_new = differences.norm(dim=1) > _ROUNDING_ERROR * embeddings.norm(dim=1)
-    return embeddings[is_new], list(compress(labels, is_new.tolist()))
+    known = set(scorer.examples.contents) - {None}
+    nearest = scorer.examples.embeddings[scorer.find_nearest_rows(embeddings)]
+    pairs = zip(contents, are_same_embedding(nearest, embeddings).tolist(), strict=True)
+    is_new = [content not in known and not is_same for content, is_same in pairs]
+    return embeddings[is_new], list(compress(labels, is_new))

@@ -29,7 +29,6 @@ from fewshot.classifiers._scorers import (
     ClassScorer,
     LeftOut,
     Support,
-    ranks_in_class,
 )
 from fewshot.heads import (
     ALPHA,
@@ -89,7 +88,7 @@ class KernelScorer(ClassScorer):
             solved = {"coefficients": ridge.coefficients, "closeness": ridge.closeness}
             scorer = cls(examples, label_names | solved | {"gains": gains})
         else:
-            rows = draw_from_classes(support.example_columns, n_landmarks)
+            rows = draw_from_classes(support.examples, support.example_columns, n_landmarks)
             gains = choose_gains(support.select(rows), examples.widths, kind)
             regression = LandmarkRegression(support, rows, gains)
             solved = {"coefficients": regression.coefficients, "closeness": regression.closeness}
@@ -298,7 +297,7 @@ def choose_gains(support: Support, widths: Sequence[int], kind: Kind | None) -> 
 
 def _sample_rows(support: Support) -> Tensor:
     """Take five examples from each class in turn, until the sample is full."""
-    turns = ranks_in_class(support.example_columns) // _SAMPLE_PER_CLASS
+    turns = support.ranks // _SAMPLE_PER_CLASS
     priorities = turns * support.n_classes + support.example_columns
     return priorities.argsort(stable=True)[:_SAMPLE_SIZE].sort().values
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from fewshot._core import at_least_float32
 from fewshot._fitted import Solution
 from fewshot._validation import Label
-from fewshot.classifiers._scorers import NAME_COLUMNS, NAME_EMBEDDINGS, Support, ranks_in_class
+from fewshot.classifiers._scorers import NAME_COLUMNS, NAME_EMBEDDINGS, Support
 
 # The agreement of the names with the examples is measured in standard deviations of chance.
 _MIN_AGREEMENT = 1.0
@@ -102,7 +102,7 @@ def _regress_labels_on_names(
     n_names = len(columns)
     max_per_class = max(1, _MAX_SIMILARITIES // n_names**2)
     has_name = torch.zeros_like(support.counts, dtype=torch.bool).index_fill(0, columns, True)
-    is_sampled = ranks_in_class(support.example_columns) < max_per_class
+    is_sampled = support.ranks < max_per_class
     sample = support.select((is_sampled & has_name[support.example_columns]).nonzero()[:, 0])
 
     similarities = (at_least_float32(sample.examples) - centre) @ directions.T

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fewshot._core import at_least_float32, in_float64
 from fewshot.classifiers._class_examples import MAX_LANDMARKS
-from fewshot.classifiers._scorers import LeftOut, Support, ranks_in_class
+from fewshot.classifiers._scorers import LeftOut, Support, shuffle_within_classes
 from fewshot.heads import ALPHA, GaussianKernel, blend_distances
 
 MIN_LANDMARKS = 2000
@@ -32,16 +32,11 @@ def count_landmarks(n_classes: int) -> int:
     return min(wanted, MAX_LANDMARKS)
 
 
-def draw_from_classes(example_columns: Tensor, n_rows: int) -> Tensor:
+def draw_from_classes(examples: Tensor, columns: Tensor, n_rows: int) -> Tensor:
     """Return up to ``n_rows`` sorted rows. The classes take turns to give a random example."""
-    columns = example_columns.cpu()
-    # Each row draws its own number, so adding examples leaves most of the landmarks as they were.
-    generator = torch.Generator().manual_seed(0)
-    lots = torch.rand(len(columns), generator=generator, dtype=torch.float32, device="cpu")
-    shuffled_rows = lots.argsort(stable=True)
-    turns = ranks_in_class(columns[shuffled_rows])
-    chosen = turns.argsort(stable=True)[:n_rows]
-    return shuffled_rows[chosen].sort().values.to(example_columns.device)
+    by_class = columns.argsort(stable=True)
+    turns = shuffle_within_classes(examples, columns)[by_class]
+    return by_class[turns.argsort(stable=True)[:n_rows]].sort().values
 
 
 class Nystrom:
@@ -146,6 +141,7 @@ class LandmarkRegression:
         """Deal the rows out to folds like cards, so that no fold holds a whole class."""
         support = self._support
         rows = support.can_leave_out().nonzero()[:, 0]
+        rows = rows[support.ranks[rows].argsort(stable=True)]
         columns = support.example_columns[rows]
         # A class's landmarks are dealt one after the other, so no fold holds all of them either.
         sort_keys = torch.where(is_landmark[rows], 2 * columns, 2 * columns + 1)

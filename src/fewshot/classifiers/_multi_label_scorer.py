@@ -62,7 +62,8 @@ def solve_labels(
         widths: The widths of the parts of an embedding that should count equally.
         n_examples: The number of rows that are examples.
     """
-    rows = draw_from_classes(_find_rarest_labels(targets), count_landmarks(targets.shape[1]))
+    n_landmarks = count_landmarks(targets.shape[1])
+    rows = draw_from_classes(embeddings, _find_rarest_labels(targets), n_landmarks)
     landmarks = embeddings[rows]
     shares = landmarks.new_full((len(widths),), 1 / len(widths))
     one_class = landmarks.new_ones(len(landmarks), 1)

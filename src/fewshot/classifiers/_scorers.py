@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fewshot._core import at_least_float32, full_precision, squared_distances
-from fewshot._fitted import Scorer, Solution, group_near_copies
+from fewshot._fitted import Scorer, Solution, draw_lots, group_near_copies
 from fewshot.classifiers._class_examples import ClassExamples
 
 DISTANCES_PER_BATCH = 1 << 22
@@ -101,6 +101,11 @@ class Support:
             self.examples[examples], self.example_columns[examples]
         )
         return groups
+
+    @cached_property
+    def ranks(self) -> Tensor:
+        """Each row's place in a shuffled order of its class, for drawing samples."""
+        return shuffle_within_classes(self.examples, self.example_columns)
 
     def count_groups(self) -> Tensor:
         """Return the size of each class if near copies count once."""
@@ -215,6 +220,12 @@ class PrototypeScorer(ClassScorer):
             distances = self.distances(examples[rows])
             own = to_own_class[rows, None].to(distances)
             yield LeftOut(distances.scatter(1, columns[rows, None], own), rows)
+
+
+def shuffle_within_classes(rows: Tensor, columns: Tensor) -> Tensor:
+    """Return each row's rank in its class. It follows from the row, and not from its position."""
+    order = draw_lots(rows).argsort(stable=True)
+    return torch.empty_like(columns).scatter_(0, order, ranks_in_class(columns[order]))
 
 
 def ranks_in_class(columns: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewshot._core import Device, full_precision, make_rng, squared_distances
+from fewshot._core import Device, are_same_embedding, full_precision, make_rng, squared_distances
 from fewshot._data import Items, Loader, batch_size_for, open_items, preprocess_of
 from fewshot._fitted import FittedModel, Scorer, Source
 from fewshot._media import UnreadableFile, combine_unreadable, kind_of
@@ -42,7 +42,6 @@ _MIN_NEIGHBOURS = 50
 _MIN_RADIUS = 0.65
 
 _MAX_DOUBT_POWER = 4  # See _choose_doubt_power.
-_ROUNDING_ERROR = 1e-5  # Relative to the length of an embedding.
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,7 +275,7 @@ def _find_equal_rows(embeddings: Tensor) -> list[tuple[int, int]]:
     direction = torch.randn(embeddings.shape[1], generator=generator, device="cpu").float()
     order = (embeddings @ direction).argsort(stable=True)
     ordered = embeddings[order]
-    differs = ordered.diff(dim=0).norm(dim=1) > _ROUNDING_ERROR * ordered[1:].norm(dim=1)
+    differs = ~are_same_embedding(ordered[:-1], ordered[1:])
     pairs = []
     for group in order.tensor_split(differs.nonzero()[:, 0] + 1):
         first, *later_rows = sorted(group.tolist())

@@ -1,7 +1,7 @@
 """The options of a training run, and the schedules that follow from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fewshot._core import MAX_EPISODES, check_scale
 from fewshot._validation import Size, check_integers, check_side, largest_of, read_size
@@ -27,6 +27,7 @@ _INTEGER_MINIMUMS = {
 }
 _MAY_BE_NONE = ("val_n_way", "val_n_support", "val_n_query", "patience")
 _WARM_UP_SHARE = 0.03  # The share of a run during which the "triangle" schedule rises.
+_FINISH_RATE_SHARE = 0.25  # The share of the learning rate with which the finish starts again.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,10 @@ class TrainConfig:
         crop_sizes: Image sizes in pixels. The run is divided into equal parts, one for each size,
             and each part trains on images whose shorter side has that size. Starting with small
             images saves time. Validation uses the images as they are.
+        finish: The share of the run, at its end, that trains on images which are not resampled.
+            Resampling blurs an image, so an encoder that has seen nothing else does worse on sharp
+            ones. The finish leaves out ``crop_sizes`` and the ``zoom`` and ``affine`` of
+            ``augment``. It runs the schedule once more, at a quarter of the learning rate.
         cpu_bfloat16: On a CPU, run the encoder in bfloat16. This is faster only on a processor
             with instructions for that type, and much slower on any other.
         patience: End the run after this many validations in a row that do not beat the best one.
@@ -113,6 +118,7 @@ class TrainConfig:
     optimizer: str = "adamw"
     muon_factor: float = 10.0
     crop_sizes: tuple[int, ...] = ()
+    finish: float = 0.0
     cpu_bfloat16: bool = False
     patience: int | None = None
 
@@ -151,7 +157,7 @@ class TrainConfig:
             object.__setattr__(self, name, int(value))
 
     def _convert_floats(self) -> None:
-        for name in ("learning_rate", "weight_decay", "scale", "muon_factor"):
+        for name in ("learning_rate", "weight_decay", "scale", "muon_factor", "finish"):
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, float(value))
@@ -170,6 +176,8 @@ class TrainConfig:
             raise ValueError(f"val_n_episodes must be at most {MAX_EPISODES:,}")
         if not 0 < self.muon_factor < math.inf:
             raise ValueError(f"muon_factor must be positive, got {self.muon_factor}")
+        if not 0 <= self.finish < 1:
+            raise ValueError(f"finish must be at least 0 and less than 1, got {self.finish}")
         check_scale(self.scale)
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate must be positive, got {self.learning_rate}")
@@ -185,6 +193,29 @@ def has_variable_episodes(config: TrainConfig) -> bool:
 def count_largest_batch(config: TrainConfig) -> int:
     """Return the number of items in the largest training episode."""
     return largest_of(config.n_way) * (largest_of(config.n_support) + config.n_query)
+
+
+def list_stages(config: TrainConfig) -> list[TrainConfig]:
+    """Describe the main part of a run, and its finish if it has one, as runs of their own."""
+    n_finishing_steps = math.floor(config.finish * config.n_episodes)
+    main = replace(config, n_episodes=config.n_episodes - n_finishing_steps, finish=0.0)
+    if n_finishing_steps == 0:
+        return [main]
+    finish = replace(
+        main,
+        n_episodes=n_finishing_steps,
+        learning_rate=_FINISH_RATE_SHARE * config.learning_rate,
+        crop_sizes=(),
+        augment=None if config.augment is None else replace(config.augment, zoom=1.0, affine=0.0),
+    )
+    return [main, finish]
+
+
+def locate_step(stages: list[TrainConfig], step: int) -> tuple[TrainConfig, int]:
+    """Return the stage that a step of the run belongs to, and the step's number in that stage."""
+    if step < stages[0].n_episodes:
+        return stages[0], step
+    return stages[1], step - stages[0].n_episodes
 
 
 def learning_rate_at(config: TrainConfig, step: int) -> float:

@@ -127,6 +127,8 @@ def _measure_map_shapes(
     if config.crop_sizes:
         resize = Augment()
         samples = [resize(inputs, size=size) for size in set(config.crop_sizes)]
+        if config.finish > 0:
+            samples.append(inputs)
 
     shapes = []
     with in_mode(encoder, training=False):

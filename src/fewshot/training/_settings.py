@@ -150,7 +150,7 @@ def find_conflicts(stored: Settings, new: Settings) -> list[str]:
         if not _can_be_extended(old["config"]):
             conflicts.append(
                 f"n_episodes was {old_length}, now {new_length}, but only a run with "
-                "the 'halve' schedule and one crop size can be extended"
+                "the 'halve' schedule, one crop size and no finish can be extended"
             )
     conflicts.extend(_describe_differences(old, new))
     return conflicts
@@ -164,7 +164,8 @@ def _drop_unknown_checksum(old: Settings, new: Settings, key: str) -> None:
 
 def _can_be_extended(config: Settings) -> bool:
     """Return whether the steps so far would have been the same in a longer run."""
-    return config["schedule"] == "halve" and len(set(config["crop_sizes"])) <= 1
+    has_one_size = len(set(config["crop_sizes"])) <= 1
+    return config["schedule"] == "halve" and has_one_size and config["finish"] == 0
 
 
 def _describe_differences(old: Settings, new: Settings) -> Iterator[str]:

@@ -22,6 +22,8 @@ from fewshot.training._config import (
     crop_size_at,
     has_variable_episodes,
     learning_rate_at,
+    list_stages,
+    locate_step,
 )
 from fewshot.training._muon import Muon
 from fewshot.training._objectives import Objective
@@ -81,6 +83,8 @@ class Step:
         self._optimizer = self._build_optimizer(parameters)
 
         self._model = wrap_in_ddp(model, device)
+        self._stages = list_stages(config)
+        self._augmentation = config.augment
         self._crop_size: int | None = None
         self._graph: GraphedUpdate | None = None
         self.logged = ["loss", "accuracy"]
@@ -102,15 +106,17 @@ class Step:
 
     def __call__(self, batch: Batch, step_number: int) -> None:
         """Take one step. Steps are counted from 0."""
-        rate = learning_rate_at(self._config, step_number)
+        stage, step_in_stage = locate_step(self._stages, step_number)
+        rate = learning_rate_at(stage, step_in_stage)
         self._set_learning_rate(self._optimizer, self._rate, rate)
         if self._muon is not None:
             self._set_learning_rate(self._muon, self._muon_rate, rate * self._config.muon_factor)
 
-        crop_size = crop_size_at(self._config, step_number)
-        if crop_size != self._crop_size:
+        crop_size = crop_size_at(stage, step_in_stage)
+        if (crop_size, stage.augment) != (self._crop_size, self._augmentation):
             self._crop_size = crop_size
-            self._graph = None  # A graph has fixed shapes, so each size needs a new graph.
+            self._augmentation = stage.augment
+            self._graph = None  # A graph has fixed shapes and operations, so it is captured again.
 
         if not self._uses_graph:
             self._update(batch)
@@ -131,7 +137,7 @@ class Step:
         self.totals += torch.stack([loss, *other_values]).detach()
 
     def _augment(self, inputs: Inputs) -> Inputs:
-        augment = self._config.augment
+        augment = self._augmentation
         if self._crop_size is None:
             return inputs if augment is None else augment(inputs)
         if augment is None:

@@ -54,7 +54,7 @@ from fewshot.encoders import (
 from fewshot.heads import MAML, Head, learned_parts, prototypes
 from fewshot.training._batches import Batches
 from fewshot.training._checkpoints import Checkpoint, Record, RunWriter, copy_weights
-from fewshot.training._config import TrainConfig, learning_rate_at
+from fewshot.training._config import TrainConfig, learning_rate_at, list_stages, locate_step
 from fewshot.training._contract import update_contract
 from fewshot.training._objectives import ExtraLossFunction, Objective, build_objective
 from fewshot.training._own_episodes import BatchSampler
@@ -114,7 +114,8 @@ def train(
         head: A differentiable head. The head may be a module, or a ``functools.partial`` with
             modules or parameters bound to it. Such weights are trained and saved with the encoder.
         resume: Continue the run in ``out``, or start the run if there is none. A run with the
-            ``"halve"`` schedule and one crop size may be resumed with a larger ``n_episodes``.
+            ``"halve"`` schedule, one crop size and no finish may be resumed with a larger
+            ``n_episodes``.
         progress: Show progress bars on stderr.
         metadata: JSON values to store with the settings. They must be the same on resuming.
         callback: A function that every process calls with each new record. If it returns
@@ -335,9 +336,10 @@ class _Loop:
         is_scheduled = episode % config.log_every == 0 or episode % config.checkpoint_every == 0
         self.checkpoint.totals = None if is_scheduled else totals.cpu()
         self.step.totals.zero_()
+        stage, step_in_stage = locate_step(list_stages(config), episode - 1)
         record = {
             "episode": episode,
-            "learning_rate": learning_rate_at(config, episode - 1),
+            "learning_rate": learning_rate_at(stage, step_in_stage),
             **means,
         }
         history.append(record)
