@@ -1,146 +1,135 @@
 """A classifier from a few photos, beside logistic regression: python benchmarks/photos.py DATA
 
-DATA holds eurosat-sample, trashnet, tomato, steel and cifar-fs/test, each with a folder per class.
-The first 50 images of a class are the test data. With --validation, the next 30 and cifar-fs/val
-are used instead. With --tune DOMAIN, it compares tuning with the frozen encoder there.
+photo_data.py lists what DATA holds, and which images are used for the test and with --validation.
+With --tune DOMAIN, it compares tuning with the frozen encoder there.
 """
 
 import argparse
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from photo_data import BIRDS, FIVE_DOMAINS, VALIDATION, WIDTH, Embedded, load_codes, load_domains
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from torch import nn
 
 import fewshot
-from fewshot import embed
 from fewshot.datasets import ImageFolder
-from fewshot.encoders import PretrainedEncoder, declare
 
-DOMAINS = ["eurosat-sample", "trashnet", "tomato", "steel", "cifar-fs"]
-WIDTH, N_DRAWS = 384, 20
-
-
-class SideBySide(nn.Module):
-    """The layers that kernel ridge takes of the whole picture, to embed it once for all draws."""
-
-    def __init__(self):
-        super().__init__()
-        self.encoder = PretrainedEncoder("facebook/dinov2-small")
-        self.preprocess = replace(self.encoder.preprocess, resize=None, keep_aspect=False)
-
-    def forward(self, images):
-        return torch.cat([nn.functional.normalize(x) for x in self.encoder.layers(images)], 1)
+N_DRAWS = 20
+DINOV2 = "facebook/dinov2-small"  # Tuning is measured with this smaller encoder.
 
 
-def embed_domains(root, validation):
-    """Return each domain's (classes, images, D) rows, and the seconds that one image's layers take.
+class Draw(NamedTuple):
+    rows: torch.Tensor
+    labels: list[str]
+    queries: torch.Tensor
+    answers: list[str]
+    encoder: Embedded
 
-    A row holds those layers, and then the usual embedding of the usual crop, for the baselines.
-    """
-    encoder, domains, seconds = SideBySide(), {}, 0
-    part = slice(50, 80) if validation else slice(50)
-    for name in DOMAINS[validation:]:  # the satellite sample has no images to spare
-        split = ("val" if validation else "test") if name == "cifar-fs" else ""
-        files = ImageFolder(Path(root, name, split), encoder.preprocess)
-        paths, targets = np.array(files.paths), np.array(files.targets)
-        classes = range(0, len(files.classes), 2 if name == "cifar-fs" else 1)
-        chosen = np.stack([paths[targets == c][part] for c in classes])
-        started = time.perf_counter()
-        rows = embed(encoder, chosen.ravel(), batch_size=16, progress=name)
-        seconds += time.perf_counter() - started
-        usual = embed(encoder.encoder, chosen.ravel(), batch_size=16, progress=name)
-        domains[name] = torch.cat([rows, nn.functional.normalize(usual)], 1).view(*chosen.shape, -1)
-    n_images = sum(len(rows.flatten(0, 1)) for rows in domains.values())
-    return domains, seconds / n_images
+    def fit(self, **options):
+        return fewshot.fit(self.rows, self.labels, encoder=self.encoder, **options)
 
+    def score(self, **options):
+        return self.fit(**options).score(self.queries, self.answers)
 
-def default(rows, labels, keep=0.95):
-    declare(layers := nn.ConstantPad1d((0, -WIDTH), 0), widths=(WIDTH,) * 8)
-    return fewshot.fit(rows, labels, encoder=layers, keep=keep)
+    def fit_only(self, classes, **options):
+        """Fit the examples of some classes."""
+        chosen = np.isin(self.labels, classes)
+        labels = np.array(self.labels)[chosen].tolist()
+        return self._replace(rows=self.rows[chosen], labels=labels).fit(**options)
+
+    @property
+    def classes(self):
+        return list(dict.fromkeys(self.labels))
 
 
-def prototypes(rows, labels, keep=0.95):
-    usual = nn.ConstantPad1d((WIDTH - rows.shape[1], 0), 0)  # the last part alone
-    return fewshot.fit(rows, labels, encoder=usual, head="prototypes", keep=keep)
-
-
-def draws(rows, n_support):
-    """Yield examples, their labels, the other images and theirs, with the classes shuffled."""
+def draws(domain, n_support):
+    """Yield examples and the other images, with the classes shuffled."""
     rng = np.random.default_rng(n_support)
-    labels = torch.arange(len(rows))[:, None].expand(rows.shape[:2])
+    n_classes, n_images, _ = domain.rows.shape
     for _ in range(N_DRAWS):
-        mixed = torch.stack([x[rng.permutation(len(x))] for x in rows[rng.permutation(len(rows))]])
-        parts = slice(n_support), slice(n_support, None)
-        yield [each[:, part].flatten(0, 1) for part in parts for each in (mixed, labels)]
+        order = rng.permutation(n_classes)
+        mixed = torch.stack([x[rng.permutation(n_images)] for x in domain.rows[order]])
+        labels = np.array(domain.classes)[order, None].repeat(n_images, 1)
+        parts = []
+        for part in (slice(n_support), slice(n_support, None)):
+            parts += [mixed[:, part].flatten(0, 1), labels[:, part].ravel().tolist()]
+        yield Draw(*parts, Embedded(domain.names))
 
 
-def accuracies(rows, labels, queries, answers):
-    regression = LogisticRegression(C=100, max_iter=1000).fit(rows[:, -WIDTH:], labels)
+def accuracies(draw):
+    """The codes are words without a meaning, which the text tower does embed."""
+    regression = LogisticRegression(C=100, max_iter=1000).fit(draw.rows[:, -WIDTH:], draw.labels)
+    cosines = draw.queries[:, -WIDTH:] @ torch.stack(list(draw.encoder.names.values())).T
+    by_names = np.array(sorted(draw.classes))[cosines.argmax(1)]
+    codes = dict(zip(draw.classes, CODES, strict=False))
+    coded = draw._replace(
+        labels=[codes[label] for label in draw.labels],
+        answers=[codes[label] for label in draw.answers],
+        encoder=Embedded(CODES),
+    )
     return (
-        prototypes(rows, labels).score(queries, answers),
-        regression.score(queries[:, -WIDTH:], answers),
-        default(rows, labels).score(queries, answers),
+        np.mean(by_names == draw.answers),
+        regression.score(draw.queries[:, -WIDTH:], draw.answers),
+        draw._replace(encoder=Embedded({})).score(),
+        coded.score(),
+        draw.score(),
     )
 
 
-def rejection(rows, labels, queries, answers):
+def partly_taught(draw):
+    """Only half of the classes have examples."""
+    taught = draw.classes[::2]
+    return [draw.fit_only(taught, classes=draw.classes).score(draw.queries, draw.answers)]
+
+
+def rejection(draw):
     """Fit half of the classes; return each head's AUROC, and the default's share kept."""
-    known, fitted = answers <= labels.max() // 2, labels <= labels.max() // 2
-    classifiers = [fit(rows[fitted], labels[fitted], keep=0.9) for fit in (prototypes, default)]
-    kept = [label is not None for label in classifiers[1].predict(queries[known], reject=True)]
-    return *(roc_auc_score(known, -c.distances(queries).amin(1)) for c in classifiers), np.mean(
-        kept
-    )
+    fitted = draw.classes[: (len(draw.classes) + 1) // 2]
+    known = np.isin(draw.answers, fitted)
+    classifiers = [draw.fit_only(fitted, head=head, keep=0.9) for head in ("prototypes", None)]
+    aurocs = [roc_auc_score(known, -each.distances(draw.queries).amin(1)) for each in classifiers]
+    answers = classifiers[1].predict(draw.queries[known], reject=True)
+    return *aurocs, np.mean([answer is not None for answer in answers])
 
 
-def planted(rows, labels, *_):
+def planted(draw):
     """Give the first example, of a random class, another label; return whether it is suspected."""
-    labels = torch.cat([labels[-1:], labels[1:]])
-    return [any(suspect.index == 0 for suspect in default(rows, labels).suspects()[:3])]
+    suspects = draw._replace(labels=[draw.labels[-1], *draw.labels[1:]]).fit().suspects()
+    return [any(suspect.index == 0 for suspect in suspects[:3])]
 
 
-def estimates(rows, labels, queries, answers):
-    """Return each head's leave-one-out accuracy, and its accuracy on the other images."""
-    classifiers = [fit(rows, labels) for fit in (prototypes, default)]
+def estimates(draw):
+    """Return how far each head's leave-one-out accuracy is above that on the other images."""
+    classifiers = [draw.fit(head=head) for head in ("prototypes", None)]
     return [
-        figure
-        for c in classifiers
-        for figure in (np.mean(list(c.leave_one_out().values())), c.score(queries, answers))
+        np.mean(list(each.leave_one_out().values())) - each.score(draw.queries, draw.answers)
+        for each in classifiers
     ]
 
 
-def anomalies(rows, labels, queries, answers):
+def anomalies(draw):
     """Fit the first class alone; return each head's AUROC against the others."""
-    classifiers = [fit(rows[labels == 0], labels[labels == 0]) for fit in (prototypes, default)]
-    return [roc_auc_score(answers != 0, c.distances(queries)[:, 0]) for c in classifiers]
+    is_other = np.array(draw.answers) != draw.classes[0]
+    classifiers = [draw.fit_only(draw.classes[:1], head=head) for head in ("prototypes", None)]
+    return [roc_auc_score(is_other, each.distances(draw.queries)[:, 0]) for each in classifiers]
 
 
 def table(columns, measure, domains, shots):
     print(f"\n| Domain | Examples | {' | '.join(columns)} |")
     for n_support in shots:
         means = {
-            name: 100 * np.mean([measure(*draw) for draw in draws(rows, n_support)], 0)
-            for name, rows in domains.items()
+            name: 100 * np.mean([measure(draw) for draw in draws(domain, n_support)], 0)
+            for name, domain in domains.items()
         }
         for name, values in (means | {"Mean": np.mean(list(means.values()), 0)}).items():
             print(
                 f"| {name} | {n_support} | {' | '.join(f'{v:.1f}' for v in values)} |", flush=True
             )
-
-
-def solving(domains, seconds_per_image):
-    rows = torch.cat([each[:, :25] for each in domains.values()])[:40]
-    started = time.perf_counter()
-    default(rows.flatten(0, 1), torch.arange(len(rows)).repeat_interleave(25))
-    seconds, n = time.perf_counter() - started, 25 * len(rows)
-    print(f"\n{n} examples: {seconds:.1f} s to solve and calibrate, ", end="")
-    print(f"{n * seconds_per_image:.0f} s to embed")
 
 
 def tuning(folder, seed):
@@ -155,7 +144,7 @@ def tuning(folder, seed):
     print("| Encoder | Accuracy | Leave-one-out | Kept of 95 / 90 / 80 | Seconds |")
     for tune in (False, True):
         started = time.perf_counter()
-        model = fewshot.fit(*examples, tune=tune, progress=True)
+        model = fewshot.fit(*examples, encoder=DINOV2, tune=tune, progress=True)
         seconds = time.perf_counter() - started
         nearest, columns = model.distances(queries[0], batch_size=16).min(1)
         limits = [model.calibrate(keep=keep).calibration.threshold for keep in (0.95, 0.9, 0.8)]
@@ -169,27 +158,26 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--validation", action="store_true")
-    parser.add_argument("--cache", type=Path, help="a file to keep the embeddings in")
+    parser.add_argument("--cache", type=Path, default=Path("runs/embeddings"))
+    parser.add_argument("--checks", action="store_true", help="measure rejection and suspects")
     parser.add_argument("--tune", metavar="DOMAIN")
     parser.add_argument("--seed", type=int, default=0, help="which images --tune draws")
     arguments = parser.parse_args()
     if arguments.tune:
         raise SystemExit(tuning(Path(arguments.data, arguments.tune), arguments.seed))
-    if arguments.cache and arguments.cache.exists():
-        domains, seconds_per_image = torch.load(arguments.cache)
-    else:
-        domains, seconds_per_image = embedded = embed_domains(arguments.data, arguments.validation)
-        if arguments.cache:
-            torch.save(embedded, arguments.cache)
     warnings.filterwarnings("ignore", ".*can only place a threshold")
-    columns = ["Prototypes", "Logistic regression", "Default"]
-    table(columns, accuracies, domains, (1, 5, 20))
-    columns = ["AUROC, prototypes", "AUROC, default", "Known kept of 90"]
-    table(columns, rejection, domains, (5, 20))
-    columns = ["Prototypes, estimate", "Prototypes, true", "Default, estimate", "Default, true"]
-    table(columns, estimates, domains, (2, 3, 5))
-    table(["Wrong label among the first three suspects"], planted, domains, (10,))
-    table(
-        ["One class: AUROC, prototypes", "Default"], anomalies, {"steel": domains["steel"]}, (5, 20)
-    )
-    solving(domains, seconds_per_image)
+    parts = VALIDATION if arguments.validation else FIVE_DOMAINS
+    domains = load_domains(arguments.data, parts, arguments.cache)
+    if arguments.checks:
+        table(["AUROC, prototypes", "AUROC, default", "Known kept of 90"], rejection, domains, (5,))
+        table(["Estimate minus truth, prototypes", "Default"], estimates, domains, (2, 5))
+        table(["Wrong label among the first three suspects"], planted, domains, (10,))
+        steel = {"steel": domains["steel"]}
+        table(["One class: AUROC, prototypes", "Default"], anomalies, steel, (5,))
+        raise SystemExit
+    CODES = load_codes(arguments.cache)
+    columns = ["Names alone", "Logistic regression", "No names", "Codes", "Default"]
+    table(columns, accuracies, domains, (1, 5))
+    table(["Half of the classes by name"], partly_taught, domains, (1, 5))
+    if not arguments.validation:
+        table(columns, accuracies, load_domains(arguments.data, BIRDS, arguments.cache), (1, 5))

@@ -54,6 +54,7 @@ def hub():
 def cli(capsys, tmp_path, monkeypatch):
     """Run a command in an empty folder: return its stdout, or with fails=True its error line."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda *_: tmp_path / ".cache")
 
     def run(*arguments, fails=False):
         capsys.readouterr()

@@ -30,6 +30,7 @@ class Prediction(NamedTuple):
         cells: The values for the CSV columns that the model's rule names.
         caption: The words under the input's picture on a contact sheet.
         confidence: A key for sorting, which is lowest for the least sure answer.
+        labels: The labels into whose folders ``--sort-into`` copies the input.
     """
 
     line: Sequence[str]
@@ -37,6 +38,7 @@ class Prediction(NamedTuple):
     cells: Sequence[object]
     caption: str
     confidence: tuple[float, ...]
+    labels: Sequence[object] = ()
 
 
 class Scorecard(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewshot._display import Prediction, join_labels
-from fewshot._media import Kind, UnreadableFile
+from fewshot._media import Kind, TextFile, UnreadableFile
 from fewshot._validation import Label
 
 if TYPE_CHECKING:  # The runtime must work without this package.
@@ -77,7 +77,8 @@ class Rule(ABC):
             if kind is None or kind.are_files:
                 answers.append(self.answer_type(name, **details))
             else:
-                answers.append(self.answer_type(None, text=name, **details))
+                path = name.path if isinstance(name, TextFile) else None
+                answers.append(self.answer_type(path, text=name, **details))
         return answers
 
     def answer_with_error(self, error: UnreadableFile) -> Any:
@@ -223,7 +224,8 @@ class ClassRule(Rule, kind="classifier"):
         record = {name: getattr(answer, name) for name in self.columns}
         # Rejected inputs have no probability, so they come first, starting with the farthest.
         confidence = (answer.probability or 0, -(answer.distance or 0))
-        return Prediction(line, record, list(record.values()), caption, confidence)
+        labels = [] if answer.label is None else [answer.label]
+        return Prediction(line, record, list(record.values()), caption, confidence, labels)
 
 
 # Any number of labels for each item
@@ -289,6 +291,7 @@ class MultiLabelRule(Rule, kind="multi-label classifier"):
             caption=names or "(no label)",
             # An answer is as unsure as the label that is closest to the threshold.
             confidence=(min(abs(each - self.threshold) for each in probabilities.values()),),
+            labels=answer.labels,
         )
 
 
@@ -350,4 +353,5 @@ class DefectRule(Rule, kind="anomaly detector"):
             cells=cells,
             caption=f"{result} {answer.score:.3f}",
             confidence=(abs(answer.score - self.threshold),),
+            labels=[result],
         )

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fewshot import runtime
 from fewshot._data import Loader, batch_size_for
-from fewshot._fitted import FittedModel, Source
+from fewshot._fitted import FittedModel, Source, describe_contents
 from fewshot._media import (
     Batching,
     Kind,
@@ -30,6 +30,7 @@ from fewshot._media import (
 from fewshot._rules import ONNX_VERSION
 from fewshot._storage import check_writable, write_atomically
 from fewshot._validation import PathLike, describe_type, require, warn
+from fewshot.encoders import PretrainedEncoder
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -153,6 +154,9 @@ def to_onnx(
     _check_size(classifier)
     with _default_to_cpu():
         model = copy.deepcopy(classifier).cpu().float().eval()
+        for module in model.modules():
+            if isinstance(module, PretrainedEncoder):
+                module.bfloat16 = False
         exported, sample = _export(model, example)
         if not int8:
             _save(exported, path)
@@ -193,6 +197,7 @@ def _export(model: _Model, example: Tensor | None) -> tuple["ir.Model", _Sample]
         "format_version": ONNX_VERSION,
         "kind": model.rule.kind,
         "preprocess": describe_preparation(preprocess),
+        "contents": describe_contents(model),
         **model.rule.to_metadata(),
     }
     if model.text_columns:
@@ -254,14 +259,16 @@ def _count_exported_bytes(tensor: Tensor) -> int:
 
 def _sample_from_kind(kind: Kind, preprocess: Preparation | None) -> _Sample:
     """Prepare the sample items of a kind of input, in the same way as the runtime will."""
-    prepared = [kind.read(item, preprocess) for item in kind.export_sample]
+    assert kind.export_sample is not None
+    sample = list(kind.export_sample(preprocess))
+    prepared = [kind.read(item, preprocess) for item in sample]
 
     def to_tensors(items: Sequence[object]) -> dict[str, Tensor]:
         arrays = kind.batching.stack(items, preprocess)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     return _Sample(
-        items=list(kind.export_sample),
+        items=sample,
         rows=kind.batching.find_rows(prepared),
         checked=to_tensors(prepared),
         traced=to_tensors(prepared[:_N_TRACED_ITEMS]),

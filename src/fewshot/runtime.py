@@ -1,7 +1,7 @@
 """Serving an exported model without torch.
 
-This module needs NumPy, Pillow and onnxruntime, and for texts it also needs tokenizers. It reads
-files with the same code as the original model does, so both give the same answers.
+This module needs NumPy, Pillow and onnxruntime, tokenizers for texts, and soundfile and soxr for
+sounds. It reads files with the same code as the original model does, so both give the same answers.
 """
 
 import json
@@ -16,12 +16,10 @@ from numpy.typing import NDArray
 
 from fewshot._inspection import draw_heatmap
 from fewshot._media import (
-    IMAGES,
     Batching,
     TextNotes,
     UnreadableFile,
     are_paths,
-    as_picture,
     combine_unreadable,
     is_frame,
     kind_of,
@@ -77,6 +75,8 @@ class _ExportedModel(Generic[R]):
             )
         self.preprocess = self._file.preprocess
         self.text_columns = self._file.text_columns
+        self.media = "tensors" if self._file.kind is None else f"{self._file.kind.name}s"
+        self.contents = self._file.contents
 
     def answers(self, inputs: Any) -> Iterator[Any]:
         """Yield an answer for each input, as the original model's ``answers`` does.
@@ -106,12 +106,14 @@ class _ExportedModel(Generic[R]):
 class Model(_ExportedModel[ClassRule]):
     """An exported classifier, which runs on the CPU.
 
-    In every method, ``inputs`` is a list of image files, Pillow images or texts. It may also be
-    the path of a folder, a table, or a file with one text on each line. A model that was fitted on
+    In every method, ``inputs`` is a list of files, Pillow images, waveforms or texts. In place of
+    a file, the list may hold the file's content as ``bytes``. ``inputs`` may also be the path
+    of a folder, a table, or a file with one text on each line. A model that was fitted on
     tensors takes an array with one row for each input.
 
     Attributes:
         preprocess: How the model prepares its inputs, or ``None`` if it takes only arrays.
+        media: What it reads, which is ``"images"``, ``"texts"``, ``"sounds"`` or ``"tensors"``.
         text_columns: The columns that it reads from a table, if they were named when it was fitted.
     """
 
@@ -200,6 +202,7 @@ class _OnnxFile:
         kind: The kind of input that ``preprocess`` reads.
         text_columns: The columns to read from a table that has them.
         feature_columns: The columns to read from a data frame of measurements.
+        contents: The encoder's name and the numbers of examples, if the file records them.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -235,6 +238,7 @@ class _OnnxFile:
         self.kind = kind_of(self.preprocess)
         self.text_columns: list[str] = json.loads(stored.get("text_columns", "[]"))
         self.feature_columns: list[str] = json.loads(stored.get("feature_columns", "[]"))
+        self.contents: dict[str, Any] = json.loads(stored.get("contents", "{}"))
         self._runs_singly: bool = json.loads(stored.get("one_at_a_time", "false"))
         self._graph_inputs = self._session.get_inputs()
         # For each output, the shape of one item's part of it.
@@ -247,7 +251,7 @@ class _OnnxFile:
             return list(read_measurements(inputs, self.feature_columns))
         if self.kind is not None and holds_items(inputs):
             return items_in(with_default_text_columns(inputs, self.text_columns), self.kind)
-        if isinstance(inputs, str | os.PathLike) or not isinstance(inputs, Iterable):
+        if isinstance(inputs, str | os.PathLike | bytes) or not isinstance(inputs, Iterable):
             raise TypeError(
                 f"expected a list or an existing folder, got {str(inputs)[:200]!r}; "
                 "put a single item in a list"
@@ -294,8 +298,8 @@ class _OnnxFile:
 
     def _prepare(self, item: object) -> object:
         """Return one item of a batch, or the ``UnreadableFile`` error that reading it raised."""
-        if self.kind is IMAGES:
-            item = as_picture(item)
+        if self.kind is not None:
+            item = self.kind.from_array(item)
         # An array counts as prepared already. But one array cannot fill several graph inputs.
         if len(self._graph_inputs) == 1 and _is_array_like(item):
             return self._check_array(np.asarray(item))

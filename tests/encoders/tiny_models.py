@@ -43,6 +43,30 @@ def save_image_model(kind, folder):
     return model.eval(), processor
 
 
+def save_model_with_towers(kind, folder):
+    """Save a random SigLIP or CLIP, whose tokenizer knows a few words."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<pad>", "<unk>", "cat", "fox", "owl", "ant", "red"]
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", model_input_names=["input_ids"]
+    )
+    text = TINY | {"vocab_size": len(words), "max_position_embeddings": 4, "eos_token_id": 2}
+    text |= {"bos_token_id": 0, "pad_token_id": 0}
+    torch.manual_seed(0)
+    if kind == "siglip":
+        config = transformers.SiglipConfig(text_config=text, vision_config=VISION)
+    else:
+        config = transformers.CLIPConfig(text_config=text, vision_config=VISION, projection_dim=6)
+    model = transformers.AutoModel.from_config(config).eval()
+    processor = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    for part in (model, tokenizer, processor):
+        part.save_pretrained(folder)
+    return model, tokenizer, processor
+
+
 def fit_classifier(encoder, head="prototypes"):
     size = encoder.preprocess.size
     images = torch.nn.functional.interpolate(torch.randn(33, 3, 3, 3), size)

@@ -1,4 +1,4 @@
-"""A new kind of input needs only one file. This file defines one, and uses it everywhere."""
+"""A new kind of input needs only one file. This file replaces sounds by a kind of its own."""
 
 import json
 import wave
@@ -111,7 +111,7 @@ def test_the_commands_fit_predict_evaluate_and_change_a_model(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [(), ("new/low/0.wav", "new/low/1.wav", "new/high/0.wav")])
+@pytest.mark.parametrize("sample", [None, lambda _: sorted(Path("new").glob("*/*"))])
 def test_an_export_reads_the_kind_in_the_runtime(sample, cli, capsys, monkeypatch):
     need_onnx_export()
     monkeypatch.setitem(KINDS, SOUNDS.name, replace(SOUNDS, export_sample=sample))

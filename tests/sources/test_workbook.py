@@ -52,10 +52,13 @@ def test_the_table_is_found_under_a_title_and_behind_other_sheets(path):
     assert describe_columns(path, TEXTS).startswith("In the sheet 'Data' of")
 
 
-def test_a_second_sheet_with_a_table_is_named(path):
-    make_workbook(May=[HEADER, *PAIRS], June=[HEADER, ("x", "y")]).save(path)
-    with pytest.warns(UserWarning, match=r"only the sheet 'May' .* not 'June'"):
-        assert pairs(path) == PAIRS
+def test_one_of_several_sheets_with_a_table_must_be_named(path):
+    make_workbook(May=[HEADER, ("x", "y")], June=[HEADER, *PAIRS]).save(path)
+    with pytest.raises(ValueError, match="'May' and 'June'; name the sheet with --worksheet"):
+        pairs(path)
+    assert pairs(read_table(path, worksheet="june")) == PAIRS
+    with pytest.raises(ValueError, match=r"no .* sheet called 'July', but only 'May' and 'June'"):
+        read_table(path, worksheet="July")
 
 
 def test_a_sheet_may_have_no_header(path):

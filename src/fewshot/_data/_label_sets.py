@@ -28,14 +28,19 @@ def flatten_labels(labels: Sequence[Any]) -> Iterable[Label]:
 
 
 def spell_like(labels: list[Any], classes: Sequence[Label]) -> list[Any]:
-    """Turn the labels into integers, if ``classes`` are integers and all labels spell one."""
-    if not labels or not classes or not isinstance(classes[0], int):
-        return labels
-    if not all(_INTEGER.fullmatch(str(label)) for label in flatten_labels(labels)):
-        return labels
-    if isinstance(labels[0], tuple):
-        return [tuple(sorted(map(int, label_set))) for label_set in labels]
-    return [int(label) for label in labels]
+    """Turn the names of folders into their classes, and numbers into integers if those are."""
+    from fewshot._sources import folder_name_of
+
+    spelled = set(flatten_labels(labels))
+    meanings: dict[Any, Label] = {folder_name_of(label): label for label in classes}
+    if classes and isinstance(classes[0], int):
+        if not all(_INTEGER.fullmatch(str(label)) for label in spelled):
+            return labels
+        meanings = {label: int(label) for label in spelled}
+    meanings |= {label: label for label in classes}
+    if labels and isinstance(labels[0], tuple):
+        return [tuple(sorted(meanings.get(each, each) for each in row)) for row in labels]
+    return [meanings.get(label, label) for label in labels]
 
 
 def read_label_sets(labels: Any, classes: Sequence[Label] = ()) -> list[LabelSet]:

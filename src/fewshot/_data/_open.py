@@ -93,7 +93,7 @@ class Items:
         return names_of_items(self.data, self.kind)
 
     def with_labels_like(self, classes: Sequence[Label]) -> "Items":
-        """Read the labels of a folder or table as integers, if ``classes`` are integers."""
+        """Read the labels of a folder or table as the ``classes`` that they stand for."""
         if not self.places or not self.labels:
             return self
         return replace(self, labels=spell_like(self.labels, classes))

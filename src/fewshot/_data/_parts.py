@@ -37,10 +37,10 @@ from fewshot._data._data_sets import (
 )
 from fewshot._media import (
     IMAGES,
+    SOUNDS,
     Kind,
     Preparation,
     Preprocess,
-    as_picture,
     is_raw,
     kind_of,
     read_image,
@@ -274,8 +274,8 @@ def prepare(value: object, preprocess: Preparation | None, labels: Sequence[str]
     """Make one input ready to be stacked. A dict loses the columns that ``labels`` names."""
     if isinstance(preprocess, Preprocess) and _is_encoded_image(value):
         return _prepare_encoded_image(value, preprocess)
-    if isinstance(preprocess, Preprocess):
-        value = as_picture(value)
+    if (kind := kind_of(preprocess)) is not None:
+        value = kind.from_array(value)
     if isinstance(value, Mapping):
         return _prepare_dict(value, preprocess, labels)
     if preprocess is not None and (isinstance(value, str) or is_raw(value)):
@@ -325,8 +325,8 @@ def _find_raw_column(columns: Columns) -> object:
     if _array_keys(columns):
         return None
     for value in columns.values():
-        names_image_file = isinstance(value, str) and IMAGES.is_file(value)
-        if is_raw(value) or names_image_file or _is_encoded_image(value):
+        names_file = isinstance(value, str) and (IMAGES.is_file(value) or SOUNDS.is_file(value))
+        if is_raw(value) or names_file or _is_encoded_image(value):
             return value
     text_key = _find_text_key(columns)
     return None if text_key is None else columns[text_key]

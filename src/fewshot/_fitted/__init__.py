@@ -6,6 +6,7 @@ Start with ``FittedModel`` in ``_model.py``. The rules are in ``fewshot._rules``
 runtime shares them.
 """
 
+from fewshot._fitted._contents import describe_contents as describe_contents
 from fewshot._fitted._examples import Examples as Examples, Source as Source
 from fewshot._fitted._model import MODELS as MODELS, FittedModel as FittedModel, State as State
 from fewshot._fitted._near_copies import (

@@ -30,7 +30,8 @@ def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -
             name = source.name.replace("\r\n", "\n").replace("\r", "\n").strip()
             name = name.encode(errors="replace").decode()
             cell = json.dumps(label, ensure_ascii=False) if isinstance(label, tuple) else str(label)
-            rows.append([to_cell(name), to_cell(cell), _tie(source.content or "", name)])
+            tie = _tie(source.content or "", name)
+            rows.append([to_cell(name), to_cell(cell), f"{tie}-{_check(cell)}"])
     if len(rows) == 1:
         return
     path = _find_list(model)
@@ -39,6 +40,10 @@ def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -
             f"the list of the model's examples would replace {path}, which is no such list; "
             "rename that file, or give the model another name"
         )
+    if path.exists() and _has_unused_edits(path, rows):
+        backup = path.with_suffix(f".{digest_bytes(path.read_bytes())[:8]}.csv")
+        write_atomically(backup, path.read_bytes(), private=True)
+        warn(f"{path} had edits that the model has not learned, so they are kept in {backup}")
     content = "".join(f"{format_csv_row(row)}\n" for row in rows)
     write_atomically(path, content.encode(), private=True)
 
@@ -49,18 +54,15 @@ def read_example_list(model: PathLike, examples: E) -> E:
     if not path.exists() or not any(examples.sources):
         return examples
     try:
-        grid = read_cells(path, lambda cells: cells.count("digest"))
-        columns = [grid.header.index("text" if "text" in grid.header else "path")]
-        columns.append(grid.header.index("digest"))
+        rows = _read_rows(path)
     except (OSError, ValueError) as error:
         warn(f"{path} cannot be read ({error}), so the model cannot name its examples")
         return examples
 
     names: dict[str | None, deque[str]] = {}  # Copies of one file may have several names.
-    for cells in grid.rows.values():
-        name, tie = (from_cell(cells[column]) for column in columns)
-        digest, _, _ = tie.partition("-")
-        if tie == _tie(digest, name):
+    for name, _, marks in rows:
+        digest, _, _ = marks.partition("-")
+        if marks.startswith(_tie(digest, name)):
             names.setdefault(digest, deque()).append(name)
     sources = []
     for source in examples.sources:
@@ -68,6 +70,32 @@ def read_example_list(model: PathLike, examples: E) -> E:
             source = source._replace(name=names[source.content].popleft())
         sources.append(source)
     return replace(examples, sources=sources)
+
+
+def _read_rows(path: Path) -> list[list[str]]:
+    """Return the name, the label and the digests of each row."""
+    grid = read_cells(path, lambda cells: cells.count("digest"))
+    names = ["text" if "text" in grid.header else "path", "label", "digest"]
+    columns = [grid.header.index(name) for name in names]
+    return [[from_cell(cells[column]) for column in columns] for cells in grid.rows.values()]
+
+
+def _has_unused_edits(path: Path, new_rows: list[list[str]]) -> bool:
+    """Return whether someone has changed a row of the list to something that the model lacks."""
+    try:
+        rows = _read_rows(path)
+    except ValueError:
+        return True
+    learned = {(from_cell(name), from_cell(label)) for name, label, _ in new_rows}
+    for name, label, marks in rows:
+        digest, _, _ = marks.partition("-")
+        if marks != f"{_tie(digest, name)}-{_check(label)}" and (name, label) not in learned:
+            return True
+    return False
+
+
+def _check(text: str) -> str:
+    return digest_bytes(text.strip().encode(errors="replace"))[:8]
 
 
 def _find_list(model: PathLike) -> Path:
@@ -82,4 +110,4 @@ def _read_first_line(path: Path) -> str:
 
 def _tie(digest: str, name: str) -> str:
     """Return the digest of an example's content, followed by one that also covers its name."""
-    return f"{digest}-{digest_bytes((digest + name).encode())[:8]}"
+    return f"{digest}-{_check(digest + name)}"

@@ -1,6 +1,7 @@
 """What a model has learned from: the embeddings, the labels and the identity of its examples."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain, compress
@@ -12,7 +13,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fewshot._data import Items, flatten_labels
-from fewshot._media import Kind, digest_bytes, digest_text, missing_image_error
+from fewshot._media import IMAGES, Kind, digest_bytes, digest_text, missing_image_error
 from fewshot._validation import Label, PathLike
 
 
@@ -40,7 +41,9 @@ class Source(NamedTuple):
         if kind is not None and not kind.are_files:
             return cls(item, digest_text(item))
         if not os.path.isfile(item):
-            raise missing_image_error(item)
+            if kind in (None, IMAGES):
+                raise missing_image_error(item)
+            raise FileNotFoundError(f"there is no file at {item[:200]}")
         return cls(os.path.abspath(item), digest_bytes(Path(item).read_bytes()))
 
 
@@ -64,6 +67,8 @@ class Examples:
         feature_columns: The columns of the first data frame, if the examples are measurements.
         label_columns: The labels in the order of their columns, if they first came as a data frame.
         numbering: The ``(number, name)`` pairs that torchvision data sets gave for the classes.
+        phrases: The names of the classes that a text tower has embedded, in plain words.
+        phrase_embeddings: One row for each of those, to compare with an embedding's last layer.
     """
 
     embeddings: Tensor = field(default_factory=lambda: torch.empty(0, 0))
@@ -78,6 +83,8 @@ class Examples:
     feature_columns: Sequence[str] = ()
     label_columns: Sequence[Label] = ()
     numbering: Sequence[tuple[int, str]] = ()
+    phrases: Sequence[str] = ()
+    phrase_embeddings: Tensor = field(default_factory=lambda: torch.empty(0, 0))
 
     @property
     def names(self) -> list[str]:
@@ -93,6 +100,11 @@ class Examples:
         """Return an example's path or text, if that is known."""
         source = self.sources[position]
         return None if source is None else source.name
+
+    def count(self) -> dict[str, Any]:
+        """Return the number of examples, and that of each class."""
+        counts = Counter(flatten_labels(self.labels))
+        return {"n_examples": len(self.labels), "counts": [counts[each] for each in self.classes]}
 
     def embed_nothing(self) -> Tensor:
         """Return the embeddings of a batch without items."""
@@ -119,7 +131,7 @@ class Examples:
     def expecting(self, items: Items) -> Self:
         """Check items before any work is done on them, and note the way in which they were read."""
         examples = replace(self, numbering=self.check_numbering(items))
-        if self.widths:  # The first table decides how later ones are read.
+        if self.labels:  # The first table decides how later ones are read.
             return examples
         return replace(
             examples,

@@ -151,6 +151,10 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         """
         return state.scorer.score(embeddings)
 
+    def _with_names(self, examples: E) -> E:
+        """Return the examples with what the model needs to know of their classes' names."""
+        return examples
+
     def _describe_settings(self) -> dict[str, Any]:
         """Return the model's own settings as plain values, for storing."""
         return {}
@@ -288,6 +292,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         if not examples.widths:
             raise ValueError("there are no examples to fit; pass at least one")
         with in_mode(self.encoder, training=False), solving(self._find_device()):
+            examples = self._with_names(examples)
             scorer = self.solve(examples)
             rule = self._make_rule(examples, scorer, earlier_rule)
         self._swap(State(examples, scorer, rule))

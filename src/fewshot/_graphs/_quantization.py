@@ -31,6 +31,7 @@ _LARGEST_MULTIPLIED = 63
 # Under this key, the exporter lists the modules that a node came from.
 _MODULES_KEY = "pkg.torch.onnx.name_scopes"
 _ENCODER_NAME = re.compile(r"\bencoder\b")
+_SPECTROGRAM_NAME = "log_mel"  # Its values span 80 decibels, which 8 bits cannot hold.
 
 
 def list_rounded_inputs(graph: ir.Graph) -> list[ir.Value]:
@@ -171,7 +172,8 @@ def _read(weight: ir.Value) -> NDArray[np.float32]:
 def _find_weight(node: ir.Node) -> ir.TensorProtocol | None:
     """Return the weight of one of the encoder's nodes: constant floats with at least two axes."""
     position = _WEIGHT_POSITIONS.get(node.op_type)
-    if position is None or not _ENCODER_NAME.search(node.metadata_props.get(_MODULES_KEY, "")):
+    modules = node.metadata_props.get(_MODULES_KEY, "")
+    if position is None or not _ENCODER_NAME.search(modules) or _SPECTROGRAM_NAME in modules:
         return None
     weight = _list_inputs(node)[position].const_value
     if weight is None or weight.dtype != ir.DataType.FLOAT or len(weight.shape.dims) < 2:

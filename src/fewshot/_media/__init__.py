@@ -46,9 +46,11 @@ from fewshot._media._kind import (
     register as register,
 )
 from fewshot._media._read_ahead import read_ahead as read_ahead
+from fewshot._media._sounds import SOUNDS as SOUNDS, Resample as Resample
 from fewshot._media._texts import (
     CONTINUED as CONTINUED,
     TEXTS as TEXTS,
+    TextFile as TextFile,
     TextNotes as TextNotes,
     Tokenize as Tokenize,
     Tokens as Tokens,

@@ -10,7 +10,6 @@ from typing import IO, TYPE_CHECKING, cast
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from fewshot._media._bit_depth import DeepImage, has_deep_mode, is_deep, white_level_for
 from fewshot._media._kind import UnreadableFile
 from fewshot._validation import PathLike, warn
 
@@ -46,12 +45,12 @@ _TRANSPOSITIONS = {
 
 
 def read_image(
-    source: PathLike | IO[bytes], white: float | None = None, needed: int | None = None
+    source: PathLike | IO[bytes] | bytes, white: float | None = None, needed: int | None = None
 ) -> Image.Image:
     """Decode an image file to an upright sRGB picture, or raise an error that names the file.
 
     Args:
-        source: The file.
+        source: The file, or its content.
         white: The value that is white in an image of more than 8 bits, unless the file states it.
         needed: The side, in pixels, that the picture will be scaled to. A large JPEG is then
             decoded at a reduced size of at least 1.5 times this side, which is much faster.
@@ -68,6 +67,8 @@ def as_seen(image: Image.Image, white: float | None = None) -> Image.Image:
 
     The image is scaled to 8 bits, converted to sRGB, laid on white and turned upright.
     """
+    from fewshot._media._bit_depth import DeepImage, is_deep
+
     name = _name_of(image)
     picture = DeepImage(image).to_8_bits(white, name) if is_deep(image) else image
     image.load()  # before the orientation is read, because loading a TIFF already applies it
@@ -91,9 +92,18 @@ def find_white_level(images: Iterable[Image.Image | PathLike]) -> int | None:
 
     The result is ``None`` if there are no such images. Files of 8 bits are not decoded.
     """
+    from fewshot._media._bit_depth import DeepImage, has_deep_mode, is_deep, white_level_for
+
     peaks = []
     for image in images:
-        deep = _read_if_deep(image)
+        deep = None
+        if isinstance(image, Image.Image):
+            # 16-bit colour can be read only once from an open file, and that is left to as_seen.
+            deep = DeepImage(image) if has_deep_mode(image) else None
+        else:
+            # An unreadable file is reported when it is read for the encoder.
+            with suppress(UnreadableFile), _open_image(image) as opened:
+                deep = DeepImage(opened) if is_deep(opened) else None
         if deep is not None and deep.declared_white is None:
             peaks.append(deep.peak)
     return white_level_for(max(peaks)) if peaks else None
@@ -131,24 +141,15 @@ def _suffix_of(path: PathLike) -> str:
     return os.path.splitext(path)[1].lower()
 
 
-def _read_if_deep(image: Image.Image | PathLike) -> DeepImage | None:
-    if isinstance(image, Image.Image):
-        # 16-bit colour can be read only once from an open file, and that is left to as_seen.
-        return DeepImage(image) if has_deep_mode(image) else None
-    try:
-        with _open_image(image) as opened:
-            return DeepImage(opened) if is_deep(opened) else None
-    except UnreadableFile:  # which is reported when the file is read for the encoder
-        return None
-
-
 @contextmanager
-def _open_image(source: PathLike | IO[bytes]) -> Iterator[Image.Image]:
+def _open_image(source: PathLike | IO[bytes] | bytes) -> Iterator[Image.Image]:
     """Open an image. Errors from opening it, or from decoding it in the block, name the file."""
+    if isinstance(source, bytes):
+        source = io.BytesIO(source)
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
     else:
-        name = str(getattr(source, "name", "image"))  # a file in memory has no name
+        name = str(getattr(source, "name", "in the given bytes"))
     _register_heif()
     try:
         with _ignore_size_warning(), Image.open(source) as image:

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewshot._media._decoding import SUFFIXES, as_seen, find_white_level, read_image
-from fewshot._media._ink import crop_to_ink
+from fewshot._media._decoding import OTHER_FORMATS, SUFFIXES, as_seen, find_white_level, read_image
 from fewshot._media._kind import Kind, TuningPlan, register
 from fewshot._validation import PathLike, check_integers
 
@@ -115,8 +114,8 @@ def as_picture(item: object) -> object:
     return item
 
 
-def read_picture(image: Image.Image | PathLike, preprocess: Preprocess) -> Image.Image:
-    """Return an image or an image file as an upright RGB picture."""
+def read_picture(image: Image.Image | PathLike | bytes, preprocess: Preprocess) -> Image.Image:
+    """Return an image, an image file or the content of one as an upright RGB picture."""
     if isinstance(image, Image.Image):
         return as_seen(image, preprocess.white)
     if preprocess.frame_ink:
@@ -128,6 +127,8 @@ def read_picture(image: Image.Image | PathLike, preprocess: Preprocess) -> Image
 def resize_to_pixels(picture: Image.Image, preprocess: Preprocess) -> NDArray[np.uint8]:
     """Apply every step except ``mean`` and ``std`` to an RGB picture, giving ``(C, H, W)``."""
     if preprocess.frame_ink:
+        from fewshot._media._ink import crop_to_ink
+
         picture = crop_to_ink(picture)
     if preprocess.channels == 1:
         picture = picture.convert("L")
@@ -174,8 +175,12 @@ IMAGES = register(
         "image",
         Preprocess,
         frozenset(SUFFIXES),
+        other_formats=OTHER_FORMATS,
+        usual_formats="JPEG or PNG",
         in_memory=(Image.Image,),
-        default_encoder="facebook/dinov2-small",
+        from_array=as_picture,
+        blank=Image.new("RGB", (1, 1)),
+        default_encoder="google/siglip2-base-patch16-224",
         # The images are not flipped, because "left" and "right" may be classes.
         tuning=TuningPlan(batch_size=16, n_epochs=5, learning_rate=1e-5, zoom=0.7),
         adapt_preprocess=_adapt_to_examples,

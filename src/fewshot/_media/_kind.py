@@ -89,6 +89,10 @@ class Batching:
         return {"inputs": np.stack(items)}
 
 
+def _leave_as_it_is(item: object) -> object:
+    return item
+
+
 def _call_preprocess(item: object, preprocess: Preparation) -> object:
     return preprocess(item)
 
@@ -101,7 +105,11 @@ class Kind:
         name: The word for one item in stored files and in messages, such as ``"image"``.
         preparation: The class of the ``preprocess`` of an encoder that reads this kind.
         suffixes: The suffixes of its files, in lower case.
+        other_formats: The names of related formats that are not read, by their suffixes.
+        usual_formats: The formats to which such files should be converted.
         in_memory: The types of an item that has been read from its file but not yet prepared.
+        from_array: Turns an array into such an item if it is one, and leaves anything else.
+        blank: An item without content, if the kind can be classified by names alone.
         column: The column of a table that holds the items. In a ``"path"`` column each cell names
             a file, and in a ``"text"`` column the cell is the item itself.
         batch_size: How many items an encoder gets at once, unless the user chooses a number.
@@ -115,14 +123,19 @@ class Kind:
         read: Takes an item and a ``preprocess``, and prepares the item without using torch. The
             default calls the ``preprocess``, which is enough if that returns a NumPy array.
         batching: How the results of ``read`` become the inputs of an ONNX graph.
-        export_sample: At least three items on which an export is traced and checked. If there are
-            none, the export uses random numbers in the shape that the model was fitted on.
+        export_sample: Takes a ``preprocess``, and returns at least three items on which an export
+            is traced and checked. Without it, the export
+            uses random numbers in the shape that the model was fitted on.
     """
 
     name: str
     preparation: type[Any]
     suffixes: frozenset[str]
+    other_formats: Mapping[str, str] = field(default_factory=dict, compare=False)
+    usual_formats: str = ""
     in_memory: tuple[type, ...] = ()
+    from_array: Callable[[Any], object] = _leave_as_it_is
+    blank: object = field(default=None, compare=False)
     column: str = "path"
     batch_size: int = 8
     default_encoder: str | None = None
@@ -132,7 +145,7 @@ class Kind:
     adapt_preprocess: Callable[[Any, Iterable[Any]], Preparation] | None = None
     read: Callable[[Any, Any], object] = _call_preprocess
     batching: Batching = field(default_factory=Batching)
-    export_sample: tuple[object, ...] = ()
+    export_sample: Callable[[Any], Sequence[object]] | None = None
 
     @property
     def are_files(self) -> bool:
@@ -164,7 +177,7 @@ def kind_of(preprocess: object) -> Kind | None:
 
 def is_raw(item: object) -> bool:
     """Whether an item must be prepared before it can go into a batch, as a path or a picture."""
-    if isinstance(item, os.PathLike):
+    if isinstance(item, os.PathLike | bytes):
         return True
     return any(isinstance(item, kind.in_memory) for kind in KINDS.values())
 

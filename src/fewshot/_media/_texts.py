@@ -35,6 +35,12 @@ _STEM_LENGTHS = range(7, 13)  # A long word counts as known if it begins with a 
 _WORD = re.compile(r"[^\W\d_]+|[\u2600-\u27bf\U0001f300-\U0001faff]")  # An emoji counts as one.
 
 
+class TextFile(str):
+    """The text of a whole file, together with that file's ``path``."""
+
+    path: str
+
+
 class Tokens(str):
     """A text together with its tokens.
 
@@ -285,6 +291,7 @@ TEXTS = register(
         "text",
         Tokenize,
         frozenset({".txt"}),
+        blank="a",
         column="text",
         batch_size=512,
         default_encoder="sentence-transformers/all-MiniLM-L6-v2",
@@ -295,7 +302,7 @@ TEXTS = register(
             batch_size=48, n_epochs=6, learning_rate=1e-4, min_steps=8, max_harm=0.05
         ),
         batching=_TextBatching(dynamic_axes=("batch", "tokens")),
-        export_sample=(
+        export_sample=lambda _: (
             "one text",
             "and another, which is longer",
             "a third of yet another length, to check them",

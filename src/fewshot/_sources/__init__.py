@@ -16,7 +16,11 @@ from fewshot._sources._cells import (
     to_cell as to_cell,
 )
 from fewshot._sources._columns import kind_of_files as kind_of_files, text_column as text_column
-from fewshot._sources._labels import label_meaning as label_meaning
+from fewshot._sources._labels import (
+    UNLABELLED_FOLDER as UNLABELLED_FOLDER,
+    folder_name_of as folder_name_of,
+    label_meaning as label_meaning,
+)
 from fewshot._sources._listing import (
     Listing as Listing,
     Splits as Splits,

@@ -17,6 +17,8 @@ from fewshot._validation import PathLike, warn
 
 ScoreHeader = Callable[[list[str]], int]
 """Rates how much a row looks like the header. Zero means that it has no known column name."""
+NAMED_SCORE = 4  # This is for each column that the user has named.
+ITEM_SCORE = 2  # This is for a known name of a column of texts or paths.
 
 QUOTE_ADVICE = 'check its quotes, and write a quote inside a quoted value as ""'
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -29,7 +31,8 @@ _MAX_ROWS_TO_HEADER = 1000
 # Files that users pass by mistake, or in the hope that they are read.
 _OTHER_FILES = {
     (".pt", ".pth", ".onnx", ".safetensors"): "a model, not data; check the order of the arguments",
-    (".wav", ".flac", ".ogg", ".mp3", ".m4a"): "a sound, which this model cannot read",
+    (".wav", ".flac", ".ogg", ".mp3"): "a sound, which this model cannot read",
+    (".m4a", ".aac", ".wma"): "a sound in a format that is not read; export it as WAV or FLAC",
     (".eml", ".msg", ".pdf", ".docx"): "a document; save its plain text as a .txt file",
 }
 
@@ -87,14 +90,16 @@ def read_text(path: PathLike) -> str:
         raise ValueError(f"{path} is not UTF-8 text; save it as {encoding}") from None
 
 
-def read_cells(path: Path, score_header: ScoreHeader, *, has_header: bool = True) -> Grid:
+def read_cells(
+    path: Path, score_header: ScoreHeader, *, has_header: bool = True, worksheet: str | None = None
+) -> Grid:
     """Read a workbook, or a file whose cells are separated by commas, semicolons, tabs or bars.
 
     The header is the first row with the best score, and the rows above it are left out.
     """
     suffix = path.suffix.lower()
     if suffix in WORKBOOK_SUFFIXES:
-        return _read_workbook(path, score_header, has_header)
+        return _read_workbook(path, score_header, has_header, worksheet)
     if suffix in _OTHER_WORKBOOK_SUFFIXES:
         raise ValueError(
             f"{path} is a spreadsheet's own file, in a format that is not read; save it as .xlsx, "
@@ -339,11 +344,13 @@ def _check_quotes(path: Path, lines: list[str], separator: str, row: _FileRow) -
 # Workbooks
 
 
-def _read_workbook(path: Path, score_header: ScoreHeader, has_header: bool) -> Grid:
+def _read_workbook(
+    path: Path, score_header: ScoreHeader, has_header: bool, worksheet: str | None
+) -> Grid:
     sheets = read_sheets(path)
     if not sheets:
         raise ValueError(explain_empty(path))
-    sheet = _choose_sheet(path, sheets, score_header)
+    sheet = _choose_sheet(path, sheets, score_header, worksheet)
     file_rows = [_FileRow(number, number, cells) for number, cells in enumerate(sheet.rows, 1)]
     header = number_columns(len(sheet.rows[0]))
     n_above = 0
@@ -363,23 +370,26 @@ def _read_workbook(path: Path, score_header: ScoreHeader, has_header: bool) -> G
     )
 
 
-def _choose_sheet(path: Path, sheets: list[Sheet], score_header: ScoreHeader) -> Sheet:
-    """Return the first sheet with the best header, or the longest if no header is known."""
-    scores = {
-        sheet.name: max(map(score_header, sheet.rows[:_MAX_ROWS_TO_HEADER])) for sheet in sheets
-    }
-    if candidates := [sheet for sheet in sheets if scores[sheet.name]]:
-        chosen = max(candidates, key=lambda sheet: scores[sheet.name])
+def _choose_sheet(
+    path: Path, sheets: list[Sheet], score_header: ScoreHeader, name: str | None
+) -> Sheet:
+    """Return the sheet with this name, or else the only one that could be meant."""
+    if name is not None:
+        candidates = [sheet for sheet in sheets if sheet.name.casefold() == name.casefold()]
+        problem = f"has no visible, filled sheet called {name!r}, but only"
     else:
-        candidates = sheets
-        chosen = max(candidates, key=lambda sheet: len(sheet.rows))
-    if len(candidates) > 1:
-        others = ", ".join(repr(sheet.name) for sheet in candidates if sheet is not chosen)
-        warn(
-            f"only the sheet {chosen.name!r} of {path} is read, and not {others}; to read another "
-            "sheet, save it as a file of its own"
-        )
-    return chosen
+        scores = [max(map(score_header, sheet.rows[:_MAX_ROWS_TO_HEADER])) for sheet in sheets]
+        # A sheet without the named columns, or without items, is no rival to one that has them.
+        needed = next(each for each in (NAMED_SCORE, ITEM_SCORE, 0) if max(scores) >= each)
+        candidates = [sheet for sheet, score in zip(sheets, scores, strict=True) if score >= needed]
+        problem = "could have its data in"
+    if len(candidates) == 1:
+        return candidates[0]
+    names = " and ".join(repr(sheet.name) for sheet in candidates or sheets)
+    raise ValueError(
+        f"{path} {problem} {names}; name the sheet with --worksheet (worksheet in "
+        "fewshot.read_table)"
+    )
 
 
 # Cells that a spreadsheet would run as a formula

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewshot._media import IMAGES, KINDS, TEXTS, Kind
-from fewshot._sources._cells import is_number, is_sentence
+from fewshot._sources._cells import ITEM_SCORE, NAMED_SCORE, is_number, is_sentence
 from fewshot._sources._labels import find_joined_labels, is_list, normalize, split_labels
 from fewshot._sources._records import Records
 from fewshot._validation import warn
@@ -22,7 +22,8 @@ _KNOWN_NAMES = {
     "path": [
         {"path"},
         {"filename", "file", "filepath", "image", "imagepath"},
-        {"imagename", "imagefile", "img", "imgpath", "imgname", "photo", "picture", "fname"},
+        {"imagename", "imagefile", "img", "imgpath", "imgname", "photo", "picture", "fname"}
+        | {"audio", "audiopath", "audiofile", "sound", "wav"},
     ],
     "text": [
         {"text"},
@@ -65,6 +66,7 @@ class ColumnOptions:
     label: str | None = None
     has_header: bool = True
     multi_label: bool = False
+    worksheet: str | None = None
 
     def get_names(self, role: str) -> tuple[str, ...]:
         """Return the columns that were named for the role "text", "path" or "label"."""
@@ -81,9 +83,9 @@ class ColumnOptions:
         for name in (*self.text, self.path, self.label):
             # A number is no evidence, because rows of data hold numbers too.
             if name and not is_number(name) and _simplify(name) in names:
-                score += 4
+                score += NAMED_SCORE
         if "path" in roles or "text" in roles:
-            score += 2
+            score += ITEM_SCORE
         if "label" in roles:
             score += 1
         return score

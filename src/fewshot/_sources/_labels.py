@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from decimal import Decimal
 from typing import Literal
 
+from fewshot._media import digest_bytes, is_hidden_or_system
 from fewshot._sources._cells import is_number
 from fewshot._validation import warn
 
@@ -26,6 +27,10 @@ _PLACEHOLDER = re.compile(
     rf"nan|null|n/a|<na>|#n/a|#[a-z/0]+[!?]|{UNLABELLED.pattern}", re.IGNORECASE
 )
 _PLACEHOLDER_MARKS = re.compile(r"\?+|-+")
+UNLABELLED_FOLDER = "unlabelled"
+_UNSAFE_IN_NAMES = re.compile(r'[\x00-\x1f/\\:*?"<>|]|%(?=[0-9A-F]{2})|^[. ]|[. ]\Z')
+_DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)  # on Windows
+_MAX_NAME_BYTES = 200
 _MIN_ROWS_TO_DOUBT = 20  # In a smaller table, one example per class is nothing unusual.
 
 # Python and NumPy write lists that are not JSON, such as ['a', 'b'], ('a',) and [4 27].
@@ -236,3 +241,22 @@ def label_meaning(label: str) -> Decimal | str:
     if is_number(plain):
         return Decimal(plain)
     return " ".join(plain.replace("_", " ").split())
+
+
+def folder_name_of(label: object) -> str:
+    """Return a name for a label's folder that is safe on every system, and is no other label's.
+
+    >>> [folder_name_of(label) for label in ("cat", "../x", "a/b", "unlabelled")]
+    ['cat', '%2E.%2Fx', 'a%2Fb', '%75nlabelled']
+    """
+
+    def escape(characters: str) -> str:
+        return "".join(f"%{byte:02X}" for byte in characters.encode(errors="replace"))
+
+    name = _UNSAFE_IN_NAMES.sub(lambda match: escape(match[0]), str(label))
+    if UNLABELLED.fullmatch(name) or _DEVICE_NAME.fullmatch(name) or is_hidden_or_system(name):
+        name = escape(name[0]) + name[1:]
+    content = name.encode(errors="replace")
+    if not 0 < len(content) <= _MAX_NAME_BYTES:
+        name = f"{content[:_MAX_NAME_BYTES].decode(errors='ignore')}%{digest_bytes(content)[:8]}"
+    return name

@@ -19,6 +19,7 @@ from fewshot._media import (
     OTHER_FORMATS,
     TEXTS,
     Kind,
+    TextFile,
     have_one_size,
     is_hidden_or_system,
 )
@@ -249,7 +250,9 @@ def _make_row(path: str, kind: Kind, label: str = "") -> Row:
     """Return the row for a file that holds one item."""
     if kind.are_files:
         return Row(path, label, path)
-    return Row(read_text(path).strip(), label, path, {"file": os.path.abspath(path)})
+    text = TextFile(read_text(path).strip())
+    text.path = path
+    return Row(text, label, path, {"file": os.path.abspath(path)})
 
 
 def _list_single_file(path: str, kind: Kind) -> Row:
@@ -339,10 +342,16 @@ def _list_class_folders(folder: Path, kind: Kind | None) -> Listing:
 
 
 def _leave_out_unlabelled(folders: list[Path]) -> list[Path]:
-    """Drop a folder such as CVAT's ``no_label``, unless it is the only one."""
-    classes = [path for path in folders if not UNLABELLED.fullmatch(path.name)] or folders
+    """Drop a folder such as ``unlabelled``, or CVAT's ``no_label``."""
+    classes = [path for path in folders if not UNLABELLED.fullmatch(path.name)]
+    if folders and not classes:
+        raise ValueError(
+            f"nothing in {folders[0].parent} is labelled yet; make a folder for each class beside "
+            f"{folders[0].name}, and move the files into those"
+        )
     for path in sorted(set(folders) - set(classes)):
-        warn(f"{path} is not a class, so its {len(list(_walk(path)))} files are left out")
+        if n_files := len(list(_walk(path))):
+            warn(f"{path} is not a class, so its {n_files} files are left out")
     return classes
 
 
@@ -589,18 +598,21 @@ def _walk(folder: PathLike, root: Path | None = None) -> Iterator[str]:
 
 
 def _select_files(folder: PathLike, files: Iterable[str], kind: Kind) -> list[str]:
-    """Return the files of one kind, sorted, and report images in formats that cannot be read."""
+    """Return the files of one kind, sorted, and report files in formats that cannot be read."""
     selected = []
     unsupported: Counter[str] = Counter()
     for file in files:
         suffix = os.path.splitext(file)[1].lower()
         if suffix in kind.suffixes:
             selected.append(file)
-        elif kind is IMAGES and suffix in OTHER_FORMATS:
-            unsupported[f"{OTHER_FORMATS[suffix]} ({suffix})"] += 1
+        elif suffix in kind.other_formats:
+            unsupported[f"{kind.other_formats[suffix]} ({suffix})"] += 1
     if unsupported:
         counts = " and ".join(f"{count} {name}" for name, count in unsupported.items())
-        message = f"{folder} holds {counts} files, which are not read; export them as JPEG or PNG"
+        message = (
+            f"{folder} holds {counts} files, which are not read; export them as "
+            f"{kind.usual_formats}"
+        )
         if not selected:
             raise ValueError(message)
         warn(message)

@@ -85,13 +85,17 @@ class Records:
         return replace(self, header={number: number for number in numbers}, rows=rows)
 
 
-def read_records(path: Path, score_header: ScoreHeader, *, has_header: bool) -> Records:
+def read_records(
+    path: Path, score_header: ScoreHeader, *, has_header: bool, worksheet: str | None = None
+) -> Records:
     """Read a table file. JSON and fastText's format have no header row, and ignore that option."""
     suffix = path.suffix.lower()
+    if worksheet is not None and suffix not in WORKBOOK_SUFFIXES:
+        raise ValueError(f"{path} is not an .xlsx file, so it has no sheets; leave out --worksheet")
     if suffix in JSON_SUFFIXES:
         return _read_json(path, score_header)
     if is_table_file(path) and suffix not in (".csv", ".tsv"):
-        grid = read_cells(path, score_header, has_header=has_header)
+        grid = read_cells(path, score_header, has_header=has_header, worksheet=worksheet)
     else:
         text = read_text(path)
         if is_fasttext(text, score_header):

@@ -103,6 +103,7 @@ def read_table(
     label_column: str | None = None,
     header: bool = True,
     label_separator: str | None = None,
+    worksheet: str | None = None,
 ) -> Table:
     """Read a table, and name the columns to use. The result is accepted wherever inputs are.
 
@@ -119,6 +120,7 @@ def read_table(
             ``"2"`` and so on.
         label_separator: What separates several labels in one cell. For ``multi_label=True``, the
             default is whichever of ``,`` ``;`` ``|`` and ``#`` the cells use.
+        worksheet: The sheet of a workbook. It is needed if several sheets could be meant.
     """
     if not isinstance(header, bool):  # In pandas, header=0 means that there is a header.
         raise TypeError(f"header must be True or False, got {header!r}")
@@ -137,12 +139,15 @@ def read_table(
         path=None if path_column is None else _check_name(path_column, "path_column"),
         label=None if label_column is None else _check_name(label_column, "label_column"),
         has_header=header,
+        worksheet=None if worksheet is None else str(worksheet),
     )
 
     file = check_exists(path)
     if file.is_dir() or kind_of_files([file.name]):
         raise ValueError(f"{file} is not a table, so it has no columns to name; pass it as it is")
-    records = read_records(file, options.score_header, has_header=header)
+    records = read_records(
+        file, options.score_header, has_header=header, worksheet=options.worksheet
+    )
     if not options.text and options.path is None:
         options = replace(options, text=_read_own_text_columns(records))
     return Table(records, options, label_separator)
@@ -194,6 +199,8 @@ def column_arguments(source: object) -> dict[str, str | bool]:
         arguments["label_column"] = source.options.label
     if not source.options.has_header:
         arguments["header"] = False
+    if source.options.worksheet is not None:
+        arguments["worksheet"] = source.options.worksheet
     return arguments
 
 

@@ -7,8 +7,8 @@ from fewshot._rules import Answer, MultiLabelAnswer
 
 # The names that are not in __all__ are for fewshot's other packages. They are not public.
 from fewshot.classifiers._calibration import DEFAULT_KEEP as DEFAULT_KEEP, Calibration
-from fewshot.classifiers._class_examples import explain_excess as explain_excess
-from fewshot.classifiers._classifier import Method as Method, PrototypicalClassifier
+from fewshot.classifiers._class_examples import Method as Method, explain_excess as explain_excess
+from fewshot.classifiers._classifier import PrototypicalClassifier
 from fewshot.classifiers._left_out import (
     Suspect,
     find_misclassified as find_misclassified,

@@ -4,10 +4,11 @@ A *column* is a position among the sorted classes.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,32 @@ MAX_LANDMARKS = 10_000
 
 # An example's distances to some classes, measured with an encoder that was tuned without it.
 HeldOutDistances = list[tuple[Label, float]]
+
+
+_HEADS = ("prototypes", "kernel_ridge")
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a classifier learns. Only :func:`fewshot.fit` sets more than the head.
+
+    Attributes:
+        head: ``"prototypes"`` or ``"kernel_ridge"``.
+        use_label_names: Whether the names of the labels may serve as examples.
+        balanced: Whether every class counts equally, however many examples it has.
+        early_landmarks: Whether to use landmarks as soon as they are faster than an exact solution.
+        chosen_encoder: The name of the encoder, if it was chosen from the examples.
+    """
+
+    head: str
+    use_label_names: bool = False
+    balanced: bool = False
+    early_landmarks: bool = False
+    chosen_encoder: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.head not in _HEADS:
+            raise ValueError(f"head must be {' or '.join(map(repr, _HEADS))}, got {self.head!r}")
 
 
 def explain_excess(n_examples: int, n_classes: int) -> str | None:
@@ -57,6 +84,7 @@ class ClassExamples(Examples):
             one entry here. An entry is empty if its example was in no held-out fold.
         early_suspects: For each of those rows that looked mislabelled before tuning, the nearer
             class and the gap. Tuning hides these, because it learns wrong labels too.
+        named: The classes that were given by their names. These stay without examples too.
         checked: The ``(C, D)`` embeddings of the inputs on which a precision target was set.
         checked_labels: Their true labels.
         checked_contents: The hash of each one's content, if it is known.
@@ -67,6 +95,7 @@ class ClassExamples(Examples):
     counts: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
     held_out: list[HeldOutDistances] = field(default_factory=list)
     early_suspects: list[tuple[Label, float] | None] = field(default_factory=list)
+    named: list[Label] = field(default_factory=list)
     checked: Tensor = field(default_factory=lambda: torch.empty(0, 0))
     checked_labels: list[Label] = field(default_factory=list)
     checked_contents: list[str | None] = field(default_factory=list)
@@ -75,6 +104,37 @@ class ClassExamples(Examples):
     def columns(self) -> Tensor:
         """The column of each row."""
         return self.find_columns(self.labels)[self.owners]
+
+    @cached_property
+    def untaught(self) -> list[Label]:
+        """The classes that have a name but no example."""
+        return [label for label in self.named if self.counts[self.column_of[label]] == 0]
+
+    def with_names(self, names: Sequence[str]) -> Self:
+        """Add classes by their names alone."""
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"classes must be a list of names, got {str(names)[:100]}")
+        if not self.keeps_all or self.held_out or any(isinstance(x, int) for x in self.classes):
+            raise ValueError(
+                "a class can be given by its name only to a model with the default head, which is "
+                "not tuned and whose labels are strings; give the class an example instead"
+            )
+        classes: list[Label] = sorted({*self.classes, *map(str, names)})
+        columns = self.counts.new_tensor([classes.index(label) for label in self.classes])
+        prototypes = self.embeddings.new_zeros(len(classes), sum(self.widths))
+        counts = self.counts.new_zeros(len(classes)).index_copy(0, columns, self.counts)
+        if self.classes:
+            prototypes[columns] = self.prototypes
+        named: list[Label] = sorted({*self.named, *map(str, names)})
+        return replace(self, classes=classes, prototypes=prototypes, counts=counts, named=named)
+
+    def count(self) -> dict[str, Any]:
+        """Also count the examples that are not listed."""
+        return {"n_examples": int(self.counts.sum()), "counts": self.counts.tolist()}
+
+    def taught_only(self) -> Self:
+        """Leave out the classes that have no example."""
+        return replace(self, named=[])._drop([], self.prototypes, self.counts)
 
     def find_columns(self, labels: Iterable[Label]) -> Tensor:
         """Return the column of each label, or -1 for a label that is not a class."""
@@ -129,7 +189,7 @@ class ClassExamples(Examples):
             return self
         classes = sorted(counts)
         sizes = torch.tensor([counts[label] for label in classes], device=listed.owners.device)
-        prototypes = sums.select(classes) / in_float64(sizes[:, None])
+        prototypes = sums.select(classes) / in_float64(sizes[:, None].clamp_min(1))
         return replace(
             listed, classes=classes, prototypes=prototypes.to(listed.embeddings), counts=sizes
         )
@@ -148,14 +208,15 @@ class ClassExamples(Examples):
         removed = in_float64(self.embeddings[is_removed])
         sums = sums.index_add(0, columns.to(sums.device), removed, alpha=-1)
         counts = self.counts - columns.bincount(minlength=len(self.classes))
-        prototypes = (sums / in_float64(counts[:, None])).to(self.prototypes)
+        prototypes = (sums / in_float64(counts[:, None].clamp_min(1))).to(self.prototypes)
         return self._drop(positions, prototypes, counts)
 
     def without_class(self, label: Label) -> Self:
         """Remove one class and its examples."""
         counts = self.counts.index_fill(0, self.require_columns([label]), 0)
         positions = [position for position, each in enumerate(self.labels) if each == label]
-        return self._drop(positions, self.prototypes, counts)
+        named = [each for each in self.named if each != label]
+        return replace(self, named=named)._drop(positions, self.prototypes, counts)
 
     def _mark_rows(self, positions: Collection[int]) -> Tensor:
         is_marked = torch.zeros(len(self.labels), dtype=torch.bool, device=self.owners.device)
@@ -164,7 +225,7 @@ class ClassExamples(Examples):
 
     def _drop(self, positions: Collection[int], prototypes: Tensor, counts: Tensor) -> Self:
         row_stays = (~self._mark_rows(positions)).tolist()
-        class_stays = counts > 0
+        class_stays = (counts > 0).index_fill(0, self.find_columns(self.named), True)
         return replace(
             super().without(positions),
             classes=list(compress(self.classes, class_stays.tolist())),

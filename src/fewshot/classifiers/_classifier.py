@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +14,10 @@ from typing_extensions import Self
 
 from fewshot import encoders
 from fewshot._core import are_same_embedding, at_least_float32, check_scale, encode, l2_normalize
-from fewshot._data import CollateFn, LabelReader, Loader, plain_labels
+from fewshot._data import CollateFn, Items, LabelReader, Loader, plain_labels
 from fewshot._display import Table
 from fewshot._fitted import Examples, FittedModel, Solution, State
-from fewshot._media import TEXTS, is_unreadable_text, kind_of
+from fewshot._media import TEXTS, is_unreadable_text
 from fewshot._rules import Answer, ClassRule
 from fewshot._validation import Label, check_share, warn
 from fewshot.classifiers._calibration import (
@@ -26,7 +27,7 @@ from fewshot.classifiers._calibration import (
     fit_rule,
     fit_rule_for_precision,
 )
-from fewshot.classifiers._class_examples import ClassExamples
+from fewshot.classifiers._class_examples import ClassExamples, Method
 from fewshot.classifiers._left_out import (
     Suspect,
     class_accuracies,
@@ -35,38 +36,14 @@ from fewshot.classifiers._left_out import (
     left_out_batches,
 )
 from fewshot.classifiers._precision import PrecisionTarget
-from fewshot.classifiers._scorers import ClassScorer, PrototypeScorer, Support
+from fewshot.classifiers._scorers import ClassScorer, PrototypeScorer
 
 if TYPE_CHECKING:
     from fewshot.classifiers._report import Report
 
 _State = State[ClassExamples, ClassScorer, ClassRule]
 
-_HEADS = ("prototypes", "kernel_ridge")
 _KERNEL_RIDGE_SCALE = 3.0  # The distances of that head do not depend on the encoder's scale.
-
-
-@dataclass(frozen=True)
-class Method:
-    """How a classifier learns. Only :func:`fewshot.fit` sets more than the head.
-
-    Attributes:
-        head: ``"prototypes"`` or ``"kernel_ridge"``.
-        use_label_names: Whether the names of the labels may serve as examples.
-        balanced: Whether every class counts equally, however many examples it has.
-        early_landmarks: Whether to use landmarks as soon as they are faster than an exact solution.
-        chosen_encoder: The name of the encoder, if it was chosen from the examples.
-    """
-
-    head: str
-    use_label_names: bool = False
-    balanced: bool = False
-    early_landmarks: bool = False
-    chosen_encoder: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.head not in _HEADS:
-            raise ValueError(f"head must be {' or '.join(map(repr, _HEADS))}, got {self.head!r}")
 
 
 class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule]):
@@ -121,15 +98,15 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
 
     @classmethod
     def for_encoder(cls, encoder: nn.Module | None, method: Method) -> Self:
-        """Make a classifier as :func:`fewshot.fit` does. For texts, it reads the labels' names.
+        """Make a classifier as :func:`fewshot.fit` does. It learns from the labels' names too.
 
         :meta private:
         """
         classifier = cls(
             encoder, scale=_KERNEL_RIDGE_SCALE if method.head == "kernel_ridge" else None
         )
-        are_texts = kind_of(classifier.preprocess) is TEXTS
-        classifier._method = replace(method, use_label_names=are_texts)
+        can_use_names = classifier._kind is TEXTS or method.head == "kernel_ridge"
+        classifier._method = replace(method, use_label_names=can_use_names)
         return classifier
 
     # What it has learned.
@@ -230,9 +207,10 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
 
     def add(
         self,
-        examples: object,
+        examples: object = None,
         labels: object = None,
         *,
+        classes: Sequence[str] = (),
         keep: float | None = None,
         relabel: bool = False,
         progress: bool = False,
@@ -240,8 +218,25 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         """Add new examples and calibrate, as :func:`fewshot.fitting.add` does."""
         with self._changing() as earlier_rule:
             wanted = replace(earlier_rule or ClassRule([], None), keep=self._choose_keep(keep))
-            self._learn(self._add_new(examples, labels, relabel, progress), wanted)
+            learned = self.examples
+            if examples is not None or not classes:
+                learned = self._add_new(examples, labels, relabel, progress)
+            if classes:
+                learned = self._find_widths(learned).with_names(classes)
+            self._learn(learned, wanted)
         return self
+
+    def _find_widths(self, known: ClassExamples) -> ClassExamples:
+        """Embed a blank item, if no example has shown yet what the embeddings look like."""
+        if known.widths:
+            return known
+        if self._kind is None or self._kind.blank is None:
+            raise ValueError("only texts and images can be classified by names; give examples")
+        loader = self._load(Items([self._kind.blank], self._kind, labels=[""]))
+        ((_, blank),) = self._read_examples(known, loader)
+        no_rows: dict[str, Any] = {"embeddings": blank.embed_nothing(), "owners": blank.owners[:0]}
+        shapes: dict[str, Any] = {"widths": blank.widths, "input_shape": blank.input_shape}
+        return replace(known, counts=blank.owners[:0], **no_rows, **shapes)
 
     def forget(self, label: object) -> Self:
         """Remove a class and its examples."""
@@ -282,6 +277,8 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         """
         with self._changing():
             state = self.get_state()
+            if untaught := state.examples.untaught:
+                raise ValueError(f"the class {untaught[0]!r} needs an example before calibration")
             keep = self._choose_keep(keep)
             far = None
             if outsiders is not None:
@@ -467,7 +464,12 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         nearest = [each.runner_up if each.label is None else each.label for each in answers]
         rows = state.scorer.find_nearest_rows(embeddings, examples.find_columns(nearest))
         pairs = zip(answers, examples.owners[rows].tolist(), strict=True)
-        return [replace(each, nearest_example=examples.name_at(owner)) for each, owner in pairs]
+        return [
+            replace(answer, nearest_example=examples.name_at(owner))
+            if examples.labels[owner] == label  # A class may have no example.
+            else answer
+            for (answer, owner), label in zip(pairs, nearest, strict=True)
+        ]
 
     # Testing.
 
@@ -540,37 +542,29 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             layers = [at_least_float32(encode(self.encoder, inputs, n_items))]
         return [l2_normalize(layer) for layer in layers] if self.normalize else layers
 
+    def _with_names(self, examples: ClassExamples) -> ClassExamples:
+        if not self._method.use_label_names:
+            return examples
+        # The kernel and the names are imported late, so that plain prototypes need neither.
+        from fewshot.classifiers._label_names import with_picture_names
+
+        return with_picture_names(examples, self.encoder)
+
     def solve(self, examples: ClassExamples) -> ClassScorer:
-        # The kernel and the label names are imported late, so that plain prototypes need neither.
-        method = self._method
-        label_names: Solution = {}
-        if method.use_label_names:
-            from fewshot.classifiers._label_names import embed_label_names
+        if self.head == "prototypes" and not self._method.use_label_names:
+            return PrototypeScorer(examples, {})
+        from fewshot.classifiers._solving import solve_classes
 
-            label_names = embed_label_names(
-                examples.classes,
-                Support.of(examples, {}),
-                lambda texts: self.embed_batch(examples, texts, len(texts)),
-                with_vote=method.head == "kernel_ridge",
-            )
-        if method.head == "prototypes":
-            return PrototypeScorer(examples, label_names)
-        from fewshot.classifiers._kernel_scorer import KernelScorer
-
-        return KernelScorer.solve(
-            examples,
-            label_names,
-            self._kind,
-            balanced=method.balanced,
-            early_landmarks=method.early_landmarks,
+        return solve_classes(
+            examples, self._method, self._kind, partial(self.embed_batch, examples)
         )
 
     def _build_scorer(self, examples: ClassExamples, solution: Solution) -> ClassScorer:
         if self.head == "prototypes":
             return PrototypeScorer(examples, solution)
-        from fewshot.classifiers._kernel_scorer import KernelScorer
+        from fewshot.classifiers._solving import rebuild_kernel_scorer
 
-        return KernelScorer(examples, solution)
+        return rebuild_kernel_scorer(examples, solution)
 
     def _make_rule(
         self, examples: ClassExamples, scorer: ClassScorer, earlier: ClassRule | None
@@ -579,6 +573,8 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         if earlier is None or earlier.keep is None:
             return ClassRule(examples.classes, None)
         rule = ClassRule(examples.classes, None, keep=earlier.keep)
+        if examples.untaught:  # Nothing shows how the inputs of those classes are treated.
+            return replace(rule, target=earlier.target and earlier.target | {"is_stale": True})
         if earlier.target is not None:
             checked, labels = _drop_own(
                 scorer, examples.checked, examples.checked_labels, examples.checked_contents

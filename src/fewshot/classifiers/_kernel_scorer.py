@@ -18,7 +18,7 @@ from fewshot._fitted import Solution, solving
 from fewshot._media import TEXTS, Kind
 from fewshot.classifiers._balance import fit_offsets, measure_noise
 from fewshot.classifiers._class_examples import MAX_LANDMARKS, ClassExamples
-from fewshot.classifiers._label_names import vote_distances
+from fewshot.classifiers._label_names import VOTE_ALLOWANCES, vote_distances
 from fewshot.classifiers._landmarks import (
     LandmarkRegression,
     count_landmarks,
@@ -125,9 +125,11 @@ class KernelScorer(ClassScorer):
         exponents = self._ridge.exponents(embeddings)
         return math.log(exponents.shape[1]) - (-exponents).logsumexp(1, keepdim=True)
 
-    def _correct(self, distances: Tensor, embeddings: Tensor) -> Tensor:
+    def _correct(
+        self, distances: Tensor, embeddings: Tensor, own_shares: Tensor | None = None
+    ) -> Tensor:
         """Add the vote of the labels' names and the offsets, as far as the solution has them."""
-        votes = vote_distances(embeddings, self.solution)
+        votes = vote_distances(embeddings, self.solution, own_shares)
         if votes is not None:
             distances = distances + votes
         if "offsets" in self.solution:
@@ -159,7 +161,8 @@ class KernelScorer(ClassScorer):
         else:
             batches = self._left_out_without_corrections()
         for distances, rows in batches:
-            yield LeftOut(self._correct(distances, support.examples[rows]), rows)
+            own_shares = support.one_hot(support.example_columns[rows]) / support.counts
+            yield LeftOut(self._correct(distances, support.examples[rows], own_shares), rows)
 
     @cached_property
     def _cached_left_out(self) -> list[LeftOut]:
@@ -210,7 +213,8 @@ class KernelScorer(ClassScorer):
         counts = support.counts_without_label_names()
         usable_counts = counts[counts > 1]
         has_pairs = len(usable_counts) > 0 and usable_counts.median() == 2
-        if not has_pairs or self._has_landmarks or "offsets" in self.solution:
+        has_corrections = "offsets" in self.solution or VOTE_ALLOWANCES in self.solution
+        if not has_pairs or self._has_landmarks or has_corrections:
             yield from self.left_out()
             return
         ridge = self._ridge

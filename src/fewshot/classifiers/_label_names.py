@@ -2,21 +2,26 @@
 
 A name serves as one more example of its class. It also votes for the texts that resemble it, which
 helps most when there are few examples. Both happen only if the names agree with the examples.
+For pictures, the names only vote, as ``_picture_names.py`` describes.
 """
 
 import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fewshot._core import at_least_float32
-from fewshot._fitted import Solution
+from fewshot._core import at_least_float32, full_precision
+from fewshot._fitted import Examples, Solution
 from fewshot._validation import Label
 from fewshot.classifiers._scorers import NAME_COLUMNS, NAME_EMBEDDINGS, Support
+from fewshot.encoders import embed_names
 
+E = TypeVar("E", bound=Examples)
 # The agreement of the names with the examples is measured in standard deviations of chance.
 _MIN_AGREEMENT = 1.0
 _MAX_SIMILARITIES = 1 << 22  # The agreement is measured on a sample, which gives this many.
@@ -28,8 +33,9 @@ _SEPARATORS = re.compile(r"[\s_\-./:|,()]+")
 _SENTIMENTS = {"neg": "negative", "neu": "neutral", "pos": "positive"}
 
 # The vote is stored in the scorer's solution, under these keys.
-_VOTE_WEIGHTS = "vote_weights"
-_VOTE_BIASES = "vote_biases"
+VOTE_WEIGHTS = "vote_weights"
+VOTE_BIASES = "vote_biases"
+VOTE_ALLOWANCES = "vote_allowances"
 
 
 def label_phrases(classes: list[Label]) -> dict[int, str]:
@@ -61,6 +67,32 @@ def _to_phrase(label: Label) -> str:
     return " ".join(words).lower()
 
 
+def with_picture_names(examples: E, encoder: nn.Module | None) -> E:
+    """Return the examples with the embedding of each class's name, if the encoder can give one.
+
+    The encoder's text tower is loaded only if one of the names is new.
+    """
+    phrases = list(label_phrases(examples.classes).values())
+    known = dict(zip(examples.phrases, examples.phrase_embeddings, strict=True))
+    new_phrases = [phrase for phrase in phrases if phrase not in known]
+    if new_phrases and len(phrases) > 1:
+        new_rows = embed_names(encoder, new_phrases)
+        if new_rows is not None:
+            known.update(zip(new_phrases, new_rows.to(examples.embeddings), strict=True))
+    phrases = [phrase for phrase in phrases if phrase in known]
+    rows = torch.stack([known[each] for each in phrases]) if phrases else examples.embed_nothing()
+    return replace(examples, phrases=phrases, phrase_embeddings=rows)
+
+
+def select_picture_names(examples: Examples) -> tuple[Tensor, Tensor]:
+    """Return the columns whose names are embedded, and those ``(K, width)`` embeddings."""
+    row_of = {phrase: row for row, phrase in enumerate(examples.phrases)}
+    phrases = label_phrases(examples.classes)
+    rows = {column: row_of[phrase] for column, phrase in phrases.items() if phrase in row_of}
+    columns = examples.owners.new_tensor(list(rows))
+    return columns, examples.phrase_embeddings[list(rows.values())]
+
+
 def embed_label_names(
     classes: list[Label], support: Support, embed: Callable[[list[str]], Tensor], with_vote: bool
 ) -> Solution:
@@ -87,7 +119,7 @@ def embed_label_names(
         fading = min(1.0, _SHOTS_FOR_FULL_VOTE / shots)
         weights = torch.zeros_like(prototypes)
         weights[columns] = directions * (slope * confidence * fading)
-        solution |= {_VOTE_WEIGHTS: weights, _VOTE_BIASES: -(weights @ centre)}
+        solution |= {VOTE_WEIGHTS: weights, VOTE_BIASES: -(weights @ centre)}
     return solution
 
 
@@ -118,13 +150,23 @@ def _regress_labels_on_names(
     return covariance / similarity_variance, correlation * math.sqrt(effective_size * (n_names - 1))
 
 
-def vote_distances(embeddings: Tensor, solution: Solution) -> Tensor | None:
-    """Return how far each class is behind the winner of the names' vote, if there is a vote."""
-    if _VOTE_WEIGHTS not in solution:
+def vote_distances(
+    embeddings: Tensor, solution: Solution, own_shares: Tensor | None = None
+) -> Tensor | None:
+    """Return how far each class is behind the winner of the names' vote, if there is a vote.
+
+    To leave examples out of the allowances, pass each one's ``(B, N)`` share in its own class.
+    """
+    if VOTE_WEIGHTS not in solution:
         return None
-    weights = solution[_VOTE_WEIGHTS]
-    votes = embeddings.to(weights.dtype) @ weights.T + solution[_VOTE_BIASES]
-    return votes.amax(1, keepdim=True) - votes
+    weights = solution[VOTE_WEIGHTS]
+    with full_precision(embeddings.device):
+        votes = embeddings.to(weights.dtype) @ weights.T + solution[VOTE_BIASES]
+    gaps = votes.amax(1, keepdim=True) - votes
+    if VOTE_ALLOWANCES not in solution:
+        return gaps
+    excess = (gaps - solution[VOTE_ALLOWANCES]).relu()
+    return excess if own_shares is None else excess / (1 - own_shares)
 
 
 def label_names_in_use(classes: list[Label], solution: Solution) -> dict[str, Label]:

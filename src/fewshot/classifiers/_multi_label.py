@@ -16,7 +16,7 @@ from fewshot._fitted import Examples, FittedModel, Solution
 from fewshot._media import TEXTS, Tokenize, pad_texts
 from fewshot._rules import MultiLabelRule
 from fewshot._validation import Label
-from fewshot.classifiers._label_names import label_phrases
+from fewshot.classifiers._label_names import label_phrases, select_picture_names, with_picture_names
 from fewshot.classifiers._multi_label_report import (
     MultiLabelReport,
     f1_score,
@@ -158,6 +158,9 @@ class MultiLabelClassifier(FittedModel[MultiLabelExamples, MultiLabelScorer, Mul
             layers.append(_mark_tokens(input_column(inputs), self.preprocess, layers[0].device))
         return layers
 
+    def _with_names(self, examples: MultiLabelExamples) -> MultiLabelExamples:
+        return with_picture_names(examples, self.encoder)
+
     def solve(self, examples: MultiLabelExamples) -> MultiLabelScorer:
         embeddings = examples.embeddings
         label_sets = examples.labels
@@ -165,14 +168,19 @@ class MultiLabelClassifier(FittedModel[MultiLabelExamples, MultiLabelScorer, Mul
         # For texts, the name of a label serves as an example that has only this label.
         phrases = label_phrases(examples.classes) if are_texts else {}
         if phrases:
-            names = self.embed_batch(examples, list(phrases.values()), len(phrases))
-            embeddings = torch.cat([embeddings, names.to(embeddings)])
+            as_examples = self.embed_batch(examples, list(phrases.values()), len(phrases))
+            embeddings = torch.cat([embeddings, as_examples.to(embeddings)])
             label_sets = label_sets + [(examples.classes[column],) for column in phrases]
         targets = _mark_labels(label_sets, examples.classes).to(embeddings)
         # The layers of a text count equally. Those of other inputs count as much as they vary,
         # which favours the late layers.
         widths = examples.widths if are_texts else [sum(examples.widths)]
-        solution = solve_labels(embeddings, targets, widths, len(examples.labels))
+        names = None
+        if examples.phrases:
+            columns, rows = select_picture_names(examples)
+            names = embeddings.new_zeros(len(examples.classes), embeddings.shape[1])
+            names[columns, -rows.shape[1] :] = rows
+        solution = solve_labels(embeddings, targets, widths, len(examples.labels), names)
         return MultiLabelScorer(examples, solution)
 
     def _build_scorer(self, examples: MultiLabelExamples, solution: Solution) -> MultiLabelScorer:

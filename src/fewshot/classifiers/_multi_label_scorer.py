@@ -31,6 +31,7 @@ class MultiLabelScorer(Scorer):
       examples and names, or a sample if those are many.
     - ``gains``: the ``(1, D)`` factors on the features in the kernel.
     - ``coefficients`` and ``intercepts``: the ``(M, N)`` and ``(N,)`` terms of each label's logit.
+    - ``name_weights``: for pictures, the ``(N, D)`` linear term from the labels' names, if any.
     - ``threshold``: the probability from which a label should be given.
     - ``left_out_decisions``: the ``(S, N)`` labels that the examples get when they are left out.
     """
@@ -43,6 +44,8 @@ class MultiLabelScorer(Scorer):
         """Map ``(B, D)`` embeddings to the ``(B, N)`` probabilities of the labels."""
         with full_precision(embeddings.device):
             scores = self._kernel(embeddings) @ self.solution["coefficients"]
+            if "name_weights" in self.solution:
+                scores = scores + embeddings @ self.solution["name_weights"].T
             return {"probabilities": torch.sigmoid(scores + self.solution["intercepts"])}
 
     def measure_doubt(self, embeddings: Tensor) -> Tensor:
@@ -52,7 +55,11 @@ class MultiLabelScorer(Scorer):
 
 
 def solve_labels(
-    embeddings: Tensor, targets: Tensor, widths: Sequence[int], n_examples: int
+    embeddings: Tensor,
+    targets: Tensor,
+    widths: Sequence[int],
+    n_examples: int,
+    names: Tensor | None = None,
 ) -> Solution:
     """Return the solution of a :class:`MultiLabelScorer`.
 
@@ -61,6 +68,7 @@ def solve_labels(
         targets: ``(S, N)`` floats, which are 1 where a row has a label and 0 elsewhere.
         widths: The widths of the parts of an embedding that should count equally.
         n_examples: The number of rows that are examples.
+        names: For pictures, the ``(N, D)`` embeddings of the labels' names. A code has zeros.
     """
     n_landmarks = count_landmarks(targets.shape[1])
     rows = draw_from_classes(embeddings, _find_rarest_labels(targets), n_landmarks)
@@ -77,10 +85,19 @@ def solve_labels(
     targets = targets[:n_examples]
     mask = is_informative.expand_as(targets)
 
+    if names is not None:
+        cosines = in_float64(embeddings @ names.T)
+        centred = cosines - cosines.mean(0)
+        name_slope = _fit_name_slope(centred, targets - scores)
+        scores = scores + name_slope * centred
     slopes, intercepts = _calibrate(scores, targets, mask)
     probabilities = torch.sigmoid(scores * slopes + intercepts)
     threshold = _choose_threshold(probabilities[mask], targets[mask])
-    return {
+    of_names = {}
+    if names is not None:
+        of_names["name_weights"] = names * (name_slope * slopes[:, None]).to(names)
+        intercepts = intercepts - name_slope * slopes * cosines.mean(0)
+    return of_names | {
         "landmarks": landmarks,
         "gains": gains,
         "coefficients": (coefficients * slopes).to(landmarks),
@@ -88,6 +105,12 @@ def solve_labels(
         "threshold": threshold.to(landmarks),
         "left_out_decisions": (probabilities >= threshold).to(landmarks.device),
     }
+
+
+def _fit_name_slope(cosines: Tensor, residuals: Tensor) -> float:
+    """Return the factor with which the names best explain what the examples alone get wrong."""
+    slope = (cosines * residuals).sum() / cosines.square().sum().clamp_min(1e-12)
+    return max(0.0, float(slope))
 
 
 def _find_rarest_labels(targets: Tensor) -> Tensor:

@@ -87,7 +87,9 @@ class Report:
             example = name_item(*path_and_text(answer.nearest_example, kind))
             rows.append([item, label, answer.label, percent(answer.probability), example])
             record = asdict(answer) | {"truth": label}
-            del record["error"], record["text" if kind.are_files else "path"]
+            del record["error"]
+            if kind.are_files or answer.path is None:
+                del record["text" if kind.are_files else "path"]
             records.append(record)
             nearest = Picture(answer.nearest_example, f"near {answer.label}")
             pictures.append([Picture(answer.path, f"is {label}"), nearest])

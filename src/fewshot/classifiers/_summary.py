@@ -6,6 +6,7 @@ from fewshot._display import Table, name_item, tabulate_first
 from fewshot._media import IMAGES, Kind
 from fewshot._rules import ClassRule
 from fewshot.classifiers._calibration import highest_keep
+from fewshot.classifiers._label_names import VOTE_WEIGHTS
 from fewshot.classifiers._left_out import Suspect, class_accuracies, count_calibration_examples
 from fewshot.classifiers._precision import PrecisionTarget
 from fewshot.classifiers._scorers import ClassScorer
@@ -47,6 +48,8 @@ def _tabulate_classes(scorer: ClassScorer) -> Table:
             figure = f"{accuracy:.0%}"
         elif len(accuracies) == 1:
             figure = "unknown: there is only one class"
+        elif count == 0:
+            figure = "known only by its name"
         elif count < 2:
             figure = "needs a second example"
         else:
@@ -63,6 +66,8 @@ def _describe_choices(scorer: ClassScorer, name: str | None) -> list[str]:
             f"The encoder {name} was chosen for these examples. To use it in every fit, pass "
             f"--encoder {name}."
         )
+    if VOTE_WEIGHTS in scorer.solution:
+        lines.append("The names of the classes agree with the examples, so they are used too.")
     counts = scorer.examples.counts
     if counts.max() >= _UNEVEN_RATIO * counts.min() and "offsets" in scorer.solution:
         lines.append(
@@ -85,7 +90,11 @@ def _describe_rejection(scorer: ClassScorer, rule: ClassRule, kind: Kind | None)
                 "use fewshot fit --anomalies instead."
             )
     if rule.threshold is None or rule.keep is None:
-        return [*lines, "Not calibrated: predict --reject needs more than one example per class."]
+        return [
+            *lines,
+            "Not calibrated: predict --reject needs more than one example per class. Until then, "
+            "the probabilities only rank the answers.",
+        ]
     keep = rule.keep
     if rule.target is None:  # A few examples cannot promise a high share.
         keep = min(keep, highest_keep(count_calibration_examples(scorer)))

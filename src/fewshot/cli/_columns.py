@@ -10,6 +10,7 @@ from fewshot._sources import (
     describe_columns,
     find_table,
     is_table_file,
+    kind_in,
     read_table,
     with_default_text_columns,
     with_several_labels,
@@ -39,6 +40,11 @@ def add_columns(parser: ArgumentParser, *, with_separator: bool = False) -> None
         action="store_true",
         help="The table has no header row. Its columns are then named 1, 2 and so on.",
     )
+    group.add_argument(
+        "--worksheet",
+        metavar="NAME",
+        help="The sheet of a workbook. It is needed if several sheets could be meant.",
+    )
     parser.set_defaults(label_separator=None)
     if with_separator:
         group.add_argument(
@@ -51,7 +57,12 @@ def add_columns(parser: ArgumentParser, *, with_separator: bool = False) -> None
 
 def names_columns(arguments: Namespace) -> bool:
     """Whether the user passed any of the flags for a table's columns."""
-    named = [arguments.text_column, arguments.path_column, arguments.label_column]
+    named = [
+        arguments.text_column,
+        arguments.path_column,
+        arguments.label_column,
+        arguments.worksheet,
+    ]
     return arguments.no_header or any(name is not None for name in named)
 
 
@@ -66,6 +77,7 @@ def _apply_column_flags(path: str, arguments: Namespace) -> PathLike:
         label_column=arguments.label_column,
         header=not arguments.no_header,
         label_separator=arguments.label_separator,
+        worksheet=arguments.worksheet,
     )
 
 
@@ -96,7 +108,8 @@ def open_image_data(path: str | None, arguments: Namespace) -> PathLike | None:
     if not is_table_file(path) and not names_columns(arguments):
         return path
     table = read_if_table(path, arguments, None, labelled=True)
-    note_columns(table, IMAGES, labelled=True)
+    kind = kind_in(table)
+    note_columns(table, kind if kind.are_files else IMAGES, labelled=True)
     return table
 
 

@@ -33,8 +33,8 @@ from fewshot.cli._flags import (
 from fewshot.cli._terminal import print_report, printable
 
 # These flags are passed on to the function that makes or changes a model, if it takes them.
-_FLAGS_FOR_MAKING = ("encoder", "head", "tune", "balanced", "image_size")
-_FLAGS_FOR_BOTH = ("keep", "false_alarms", "relabel")
+_FLAGS_FOR_MAKING = ("encoder", "head", "tune", "balanced", "image_size", "media")
+_FLAGS_FOR_BOTH = ("keep", "false_alarms", "relabel", "classes")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,14 +42,30 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument(
         "examples",
+        nargs="?",
         metavar="EXAMPLES",
         help="A folder with one subfolder per class, or a table with a label column and a path or "
         "text column.",
     )
     parser.add_argument(
+        "--class",
+        action="extend",
+        nargs="+",
+        dest="classes",
+        metavar="NAME",
+        help="A class that needs no example, because its name describes it. This works for "
+        "images and for texts.",
+    )
+    parser.add_argument(
+        "--media",
+        choices=["images", "texts"],
+        help="What the model will read, if there are only names and no examples.",
+    )
+    parser.add_argument(
         "--encoder",
-        help=f"The encoder to use: {ENCODER_SOURCES}. The default is DINOv2-S for images. For "
-        "texts it is E5-small or MiniLM, whichever suits the examples.",
+        help=f"The encoder to use: {ENCODER_SOURCES}. The default is SigLIP 2 for images, "
+        "DINOv2-S for a detector, and Whisper for sounds. For texts it is E5-small or MiniLM, "
+        "whichever suits the examples.",
     )
     parser.add_argument(
         "--out", required=True, metavar="MODEL", help="The model file to write or to change."
@@ -148,7 +164,9 @@ def run(arguments: Namespace) -> None:
 
     _check_flags(arguments)
     # The examples may be a folder of splits, such as train/ and test/.
-    splits = None if arguments.remove else splits_in(Path(arguments.examples).expanduser())
+    splits = None
+    if arguments.examples is not None and not arguments.remove:
+        splits = splits_in(Path(arguments.examples).expanduser())
     # The lock makes two commands on one file take turns, so that neither loses the other's work.
     with locked_file(arguments.out):
         if arguments.add or arguments.remove:
@@ -170,14 +188,14 @@ def run(arguments: Namespace) -> None:
             _print_score(model, folder)
 
 
-def _make_model(arguments: Namespace) -> tuple[Any, PathLike]:
+def _make_model(arguments: Namespace) -> tuple[Any, PathLike | None]:
     """Return a new model of the kind that the flags ask for, and its examples."""
     if Path(arguments.out).expanduser().exists() and not arguments.overwrite:
         raise FileExistsError(
             f"{arguments.out} exists already; pass --add to add the examples to that model, "
             "or --overwrite to replace it"
         )
-    if is_same_path(arguments.out, arguments.examples):
+    if arguments.examples is not None and is_same_path(arguments.out, arguments.examples):
         raise ValueError("the model would replace its examples; give --out another name")
     kind = arguments.model_kind or "classifier"
     makers: dict[str, Callable[..., Any]] = {
@@ -189,7 +207,7 @@ def _make_model(arguments: Namespace) -> tuple[Any, PathLike]:
     if kind != "classifier":
         select_flags(None, kind, arguments, "outsiders")
     labelled = kind != "anomaly detector"
-    examples = read_if_table(arguments.examples, arguments, None, labelled=labelled)
+    examples = _open_examples(arguments, None, labelled)
     if kind == "multi-label classifier" and isinstance(examples, Table):
         examples = with_several_labels(examples)
     model = makers[kind](examples, device=parse_device(arguments.device), progress=True, **options)
@@ -202,7 +220,7 @@ def _make_model(arguments: Namespace) -> tuple[Any, PathLike]:
     return model, examples
 
 
-def _change_model(arguments: Namespace) -> tuple[Any, PathLike]:
+def _change_model(arguments: Namespace) -> tuple[Any, PathLike | None]:
     """Return the changed model, and the examples that were added or removed."""
     for name in _FLAGS_FOR_MAKING:
         if getattr(arguments, name) is not None:
@@ -220,7 +238,7 @@ def _change_model(arguments: Namespace) -> tuple[Any, PathLike]:
     options = select_flags(model.add, kind, arguments, *_FLAGS_FOR_BOTH)
     select_flags(getattr(model, "calibrate", None), kind, arguments, "outsiders")
     labelled = model.needs_labels and arguments.add
-    examples = read_if_table(arguments.examples, arguments, model, labelled=labelled)
+    examples = _open_examples(arguments, model, labelled)
     if arguments.remove:
         model.remove(examples)
     else:
@@ -228,6 +246,12 @@ def _change_model(arguments: Namespace) -> tuple[Any, PathLike]:
     if arguments.outsiders:
         _calibrate_on_outsiders(model, arguments.outsiders)
     return model, examples
+
+
+def _open_examples(arguments: Namespace, model: Any, labelled: bool) -> PathLike | None:
+    if arguments.examples is None:
+        return None
+    return read_if_table(arguments.examples, arguments, model, labelled=labelled)
 
 
 def _calibrate_on_outsiders(model: Any, outsiders: PathLike) -> None:
@@ -261,6 +285,10 @@ def _check_flags(arguments: Namespace) -> None:
             "fit does not write ONNX files; give --out a name that ends in .pt, "
             "and then run fewshot export"
         )
+    if arguments.remove and arguments.classes:
+        raise ValueError("--remove takes examples; to drop a class that has none, fit again")
+    if arguments.examples is None and not arguments.classes:
+        raise ValueError("there is nothing to learn from; pass EXAMPLES, or names with --class")
     if arguments.relabel and not arguments.add:
         raise ValueError("--relabel changes the labels in an existing model, so it needs --add")
     if arguments.remove and (arguments.add or arguments.keep):

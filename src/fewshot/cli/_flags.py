@@ -101,4 +101,5 @@ def select_flags(
 
 def spell_flag(name: str) -> str:
     """Return the flag that sets an argument."""
-    return "--no-balanced" if name == "balanced" else "--" + name.replace("_", "-")
+    irregular = {"balanced": "--no-balanced", "classes": "--class"}
+    return irregular.get(name, "--" + name.replace("_", "-"))

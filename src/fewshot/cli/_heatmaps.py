@@ -67,17 +67,6 @@ def plan_heatmaps(folder: str, pictures: Sequence[str]) -> dict[str, Path]:
     return targets
 
 
-def refuse_among_inputs(folder: str, inputs: Sequence[str]) -> None:
-    """Refuse to save the heat maps inside a folder that pictures are read from."""
-    root = Path(folder).expanduser().resolve()
-    for path in inputs:
-        if root.is_relative_to(Path(path).expanduser().resolve()):
-            raise ValueError(
-                f"--heatmaps names a folder inside {path}, where the next command would take the "
-                "heat maps for pictures; name a folder outside the inputs"
-            )
-
-
 def _choose_free_name(path: Path, taken: set[str]) -> Path:
     """Give a path the suffix ``.png``, and a number if another picture has taken that name."""
     target = path.with_suffix(".png")

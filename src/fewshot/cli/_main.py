@@ -20,9 +20,10 @@ from fewshot.cli._terminal import print_message, printable
 _SUMMARIES = {
     "train": "Train an encoder by a recipe, and then test it.",
     "evaluate": "Test a fitted model on labelled data, or measure an encoder on few-shot episodes.",
-    "fit": "Make a model from a few images or texts, or change an existing one.",
-    "predict": "Classify images or texts, or find defects.",
-    "suggest": "Print a table of the images or texts that are most worth labelling.",
+    "fit": "Make a model from a few images, texts or sounds, or change an existing one.",
+    "predict": "Classify images, texts or sounds, or find defects.",
+    "suggest": "Print a table of the items that are most worth labelling.",
+    "info": "Print the kind, the encoder, the classes and the thresholds of a model.",
     "calibrate": "Make predict --reject give only answers that are sure enough.",
     "export": "Write a model as an ONNX file, which can be used without torch.",
     "recipes": "List the built-in recipes, or print one of them.",
@@ -111,8 +112,8 @@ def build_parser(names: Collection[str] = _SUMMARIES) -> argparse.ArgumentParser
     """Return the parser of the ``fewshot`` command. Only the named commands get their flags."""
     parser = _Parser(
         prog="fewshot",
-        description="Classify images or texts from a few examples, and train and test encoders "
-        "for few-shot learning.",
+        description="Classify images, texts or sounds from a few examples, and train and test "
+        "encoders for few-shot learning.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=fewshot.__version__)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import fewshot
 from fewshot._display import Picture, Prediction
 from fewshot._loading import is_onnx
-from fewshot._media import Kind, UnreadableFile, combine_unreadable
+from fewshot._media import Kind, TextFile, UnreadableFile, combine_unreadable
 from fewshot._rules import ClassRule, DefectRule
 from fewshot._sources import Row, format_csv_row, is_table_file, rows_in, to_cell
 from fewshot._validation import PathLike, warn
@@ -29,8 +29,9 @@ from fewshot.cli._flags import (
     parse_share,
     select_flags,
 )
-from fewshot.cli._heatmaps import Overlay, plan_heatmaps, refuse_among_inputs, save_heatmap
+from fewshot.cli._heatmaps import Overlay, plan_heatmaps, save_heatmap
 from fewshot.cli._sheets import check_sheet, save_answers
+from fewshot.cli._sorting import Sorter, refuse_among_inputs
 from fewshot.cli._terminal import printable
 
 
@@ -50,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "images",
         nargs="+",
         metavar="INPUT",
-        help="Image files, folders or tables. Texts may also be in a .txt file with one text on "
+        help="Files, folders or tables. Texts may also be in a .txt file with one text on "
         "each line, or pass - to read such lines from stdin.",
     )
     parser.add_argument(
@@ -71,6 +72,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="With a detector of defects, save each picture in this folder, with colours on the "
         "places that look defective.",
+    )
+    parser.add_argument(
+        "--sort-into",
+        metavar="DIR",
+        help="Copy each file into the subfolder of its answer. A file without an answer goes into "
+        "the subfolder unlabelled.",
     )
     parser.add_argument("--json", action="store_true", help="Print the answers as JSON.")
     parser.add_argument(
@@ -106,18 +113,17 @@ def run(arguments: Namespace) -> None:
         examples = [] if is_onnx(arguments.model) else model.examples.names
         check_sheet(arguments.sheet, kind, [arguments.model, *items, *examples])
     heatmap_files = _plan_heatmaps(arguments, model, items)
-    has_one_class = isinstance(model.rule, ClassRule) and len(model.classes) == 1
-    if has_one_class and "reject" not in options and not arguments.csv:
-        warn(
-            "the model has only one class, so every input is given that label; "
-            "use --reject to flag unusual inputs, or --csv to see their distances"
-        )
-
+    sorter = None
+    if arguments.sort_into is not None:
+        sorter = Sorter(arguments.sort_into, arguments.images, items, kind)
+    _warn_of_weak_classifier(model.rule, arguments)
     errors: list[UnreadableFile] = []
     results: Iterable[_Result] = _match_with_rows(
         model, model.answers(items, **options), rows, errors
     )
     results = _save_heatmaps(results, heatmap_files)
+    if sorter is not None:
+        results = _sort_files(results, sorter)
     if arguments.least_sure_first:
         results = sorted(results, key=_confidence)
     pictures: list[tuple[Picture, Overlay | None]] = []
@@ -154,6 +160,18 @@ def _open_model(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
         model.calibrate(keep=arguments.keep)
         options["reject"] = True
     return model, options | select_flags(model.answers, model.rule.kind, arguments, "reject")
+
+
+def _warn_of_weak_classifier(rule: object, arguments: Namespace) -> None:
+    if not isinstance(rule, ClassRule):
+        return
+    if len(rule.classes) == 1 and not (arguments.reject or arguments.keep or arguments.csv):
+        warn(
+            "the model has only one class, so every input is given that label; "
+            "use --reject to flag unusual inputs, or --csv to see their distances"
+        )
+    if rule.threshold is None:
+        warn("the model is not calibrated, so its probabilities only rank the answers")
 
 
 def _open_sources(arguments: Namespace, model: Any) -> list[PathLike]:
@@ -210,7 +228,7 @@ def _plan_heatmaps(arguments: Namespace, model: Any, items: Sequence[str]) -> di
             "--heatmaps needs a detector of defects, but this model is a classifier; make a "
             "detector with fewshot fit --anomalies, or leave out --heatmaps"
         )
-    refuse_among_inputs(arguments.heatmaps, arguments.images)
+    refuse_among_inputs("--heatmaps", arguments.heatmaps, arguments.images)
     return plan_heatmaps(arguments.heatmaps, items)
 
 
@@ -220,6 +238,15 @@ def _save_heatmaps(results: Iterable[_Result], files: dict[str, Path]) -> Iterat
         if result.row.item in files and result.overlay is not None:
             save_heatmap(result.row.item, result.overlay, files[result.row.item])
         yield result
+
+
+def _sort_files(results: Iterable[_Result], sorter: Sorter) -> Iterator[_Result]:
+    """Pass the results on as they come, and copy the file of each."""
+    for result in results:
+        if result.prediction is not None or isinstance(result.row.item, TextFile):
+            sorter.copy(result.row.item, result.prediction.labels if result.prediction else [])
+        yield result
+    sorter.report()
 
 
 def _report_bad_inputs(errors: Sequence[UnreadableFile], rows: Sequence[Row]) -> None:
@@ -239,7 +266,8 @@ def _report_bad_inputs(errors: Sequence[UnreadableFile], rows: Sequence[Row]) ->
 
 def _print_lines(results: Iterable[_Result]) -> None:
     for row, prediction, _ in results:
-        cells = [] if prediction is None else [row.item, *prediction.line]
+        name = row.item.path if isinstance(row.item, TextFile) else row.item
+        cells = [] if prediction is None else [name, *prediction.line]
         print("\t".join(printable(cell) for cell in cells), flush=True)
 
 
@@ -248,7 +276,8 @@ def _print_json(results: Iterable[_Result], kind: Kind, columns: Sequence[str]) 
     is_empty = True
     for row, prediction, _ in results:
         answer = dict.fromkeys(columns) if prediction is None else prediction.record
-        record = json.dumps({kind.column: row.item, **answer}, indent=1)
+        file = {"path": row.item.path} if isinstance(row.item, TextFile) else {}
+        record = json.dumps({**file, kind.column: row.item, **answer}, indent=1)
         separator = "[\n" if is_empty else ",\n"
         print(separator + textwrap.indent(record, " "), end="", flush=True)
         is_empty = False

@@ -11,6 +11,7 @@ from fewshot._display import Picture
 from fewshot._media import Kind
 from fewshot._sources import (
     TEXT_COLUMNS,
+    UNLABELLED_FOLDER,
     Row,
     is_table_file,
     kind_in_pool,
@@ -35,6 +36,7 @@ from fewshot.cli._flags import (
 )
 from fewshot.cli._predict import list_other_columns, print_csv_row
 from fewshot.cli._sheets import check_sheet, save_answers
+from fewshot.cli._sorting import Sorter
 from fewshot.cli._terminal import print_message
 
 
@@ -62,12 +64,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--encoder",
         help=f"The encoder that compares the items if there is no model yet: {ENCODER_SOURCES}. "
-        "The default is DINOv2-S for images, and MiniLM for texts.",
+        "The default is SigLIP 2 for images, Whisper for sounds, and MiniLM for texts.",
     )
     parser.add_argument(
         "--sheet",
         metavar="PNG",
         help="Save a picture of the first 100 suggested images, with their numbers in the table.",
+    )
+    parser.add_argument(
+        "--sort-into",
+        metavar="DIR",
+        help="Copy the suggested files into DIR/unlabelled. Drag them from there into one "
+        "subfolder of DIR for each class, and then pass DIR to fewshot fit.",
+    )
+    parser.add_argument(
+        "--no-cache",
+        action="store_true",
+        help="Neither read nor write the cache of embeddings.",
     )
     add_columns(parser)
 
@@ -86,12 +99,7 @@ def run(arguments: Namespace) -> None:
     encoder = None
     if arguments.encoder is not None:
         encoder = fewshot.fitting.load_given_encoder(arguments.encoder, device)
-    if model is not None:
-        kind = require_input_kind(model.preprocess)
-    elif encoder is not None:
-        kind = require_input_kind(getattr(encoder, "preprocess", None))
-    else:
-        kind = kind_in_pool(pool)
+    kind = _find_kind(encoder if model is None else model, pool)
     note_columns(pool, kind, labelled=False)
     rows = rows_in([pool], kind)
     items = [row.item for row in rows]
@@ -99,24 +107,45 @@ def run(arguments: Namespace) -> None:
         files_of_model = [] if model is None else [arguments.model, *model.examples.names]
         check_sheet(arguments.sheet, kind, [*items, *files_of_model])
 
-    positions = fewshot.fitting.suggest(
+    sorter = None
+    if arguments.sort_into is not None:
+        sorter = Sorter(arguments.sort_into, [arguments.pool], items, kind)
+    positions, guesses = fewshot.fitting.choose_items(
         Items(items, kind),
         arguments.n,
-        classifier=model,
-        encoder=encoder,
-        device=device,
+        model,
+        encoder,
+        device,
         progress=True,
+        use_cache=not arguments.no_cache,
     )
     chosen = [rows[position] for position in positions]
-    _print_sheet(chosen, kind, model, pool, list_other_columns(rows))
+    # The first cell of a prediction is its label.
+    labels = None if model is None else [model.rule.show(each).cells[0] for each in guesses]
+    if sorter is not None:
+        for row in chosen:
+            sorter.copy(row.item, [])
+        sorter.report()
+    _print_sheet(chosen, kind, labels, pool, list_other_columns(rows))
     print_message("note", _advise(arguments, model))
     if arguments.sheet:
         pictures = [(Picture(row.item, f"number {n}"), None) for n, row in enumerate(chosen, 1)]
         save_answers(pictures, arguments.sheet)
 
 
+def _find_kind(reader: object, pool: PathLike) -> Kind:
+    """Return what a model or an encoder reads. Without either, look at the pool."""
+    if reader is None:
+        return kind_in_pool(pool)
+    return require_input_kind(getattr(reader, "preprocess", None))
+
+
 def _print_sheet(
-    rows: Sequence[Row], kind: Kind, model: Any, pool: PathLike, other_columns: Sequence[str]
+    rows: Sequence[Row],
+    kind: Kind,
+    guesses: list[object] | None,
+    pool: PathLike,
+    other_columns: Sequence[str],
 ) -> None:
     """Print each item with an empty label, the model's guess, and its other cells in the pool."""
     # Paths are absolute, so that fit finds the files wherever the sheet is saved.
@@ -128,9 +157,8 @@ def _print_sheet(
         name: [row.parts[name] for row in rows] for name in text_columns
     } or {kind.column: items}
     columns["label"] = [None] * len(rows)
-    if model is not None:
-        # The first cell of a prediction is its label.
-        columns["guess"] = [model.rule.show(answer).cells[0] for answer in model.answers(items)]
+    if guesses is not None:
+        columns["guess"] = guesses
     if kind.are_files:
         columns["number"] = range(1, len(rows) + 1)  # The pictures of --sheet have these numbers.
     if text_columns:  # With this column, fit reads the sheet as the pool was read.
@@ -151,6 +179,13 @@ def _print_sheet(
 
 
 def _advise(arguments: Namespace, model: Any) -> str:
+    if arguments.sort_into is not None:
+        flags = "" if model is None else f" with --add --out {arguments.model}"
+        return (
+            f"drag the files from {os.path.join(arguments.sort_into, UNLABELLED_FOLDER)} into one "
+            f"folder beside it for each class, and then pass {arguments.sort_into} to fewshot "
+            f"fit{flags}"
+        )
     if model is None:
         return "fill in the label column, and then pass the sheet to fewshot fit"
     advice = (

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
+from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -9,7 +10,7 @@ from typing_extensions import Self
 
 from fewshot._core import make_rng
 from fewshot._data import FileDataset
-from fewshot._media import IMAGES, Preprocess, read_image, read_picture
+from fewshot._media import IMAGES, Preprocess, kind_of, read_image, read_picture
 from fewshot._sources import labelled_files
 from fewshot._validation import PathLike
 
@@ -24,7 +25,8 @@ class ImageFolder(FileDataset):
         source: A folder with one subfolder per class, or a CSV file with the columns ``path``
             and ``label``, whose paths are relative to the file.
         preprocess: From a Pillow image to a tensor: an encoder's ``preprocess``, a
-            :class:`Preprocess` or a torchvision transform.
+            :class:`Preprocess` or a torchvision transform. With the ``preprocess`` of a
+            :class:`fewshot.encoders.SoundEncoder`, the files are sounds.
         max_per_class: Keep only the first images of each class, by path.
 
     Attributes:
@@ -41,7 +43,7 @@ class ImageFolder(FileDataset):
         max_per_class: int | None = None,
     ) -> None:
         self.preprocess = preprocess
-        self._set_files(labelled_files(source, IMAGES, max_per_class))
+        self._set_files(labelled_files(source, kind_of(preprocess) or IMAGES, max_per_class))
 
     def _set_files(self, files_by_class: dict[str, list[str]]) -> None:
         self._groups = files_by_class
@@ -59,10 +61,12 @@ class ImageFolder(FileDataset):
         path = self.paths[index]
         if isinstance(self.preprocess, Preprocess):
             # A Preprocess gives the bit depth, and lets a large JPEG be decoded at a smaller size.
-            picture = read_picture(path, self.preprocess)
+            item: Any = read_picture(path, self.preprocess)
+        elif kind_of(self.preprocess) is None:
+            item = read_image(path)
         else:
-            picture = read_image(path)
-        return self.preprocess(picture), self.targets[index]
+            item = path
+        return self.preprocess(item), self.targets[index]
 
     def split(self, *, seed: int = 0) -> tuple[Self, Self, Self]:
         """Split by class into training, validation and test sets.

@@ -6,6 +6,7 @@ from fewshot._lazy import export_lazily
 
 # The names that are not in __all__ are not public. They are for fewshot's other packages.
 if TYPE_CHECKING:
+    from fewshot.encoders._bfloat16 import has_fast_bfloat16 as has_fast_bfloat16
     from fewshot.encoders._built_in import select_weights as select_weights
     from fewshot.encoders._contract import (
         Contract,
@@ -29,8 +30,10 @@ if TYPE_CHECKING:
     from fewshot.encoders._layers import (
         average_pieces as average_pieces,
         embed_layers as embed_layers,
+        embed_names as embed_names,
     )
     from fewshot.encoders._loading import (
+        describe_origin as describe_origin,
         list_architectures as list_architectures,
         load_encoder,
         pack as pack,
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from fewshot.encoders._pretrained import PretrainedEncoder
     from fewshot.encoders._resnet12 import ResNet12Encoder
     from fewshot.encoders._scaled_columns import ScaledColumns as ScaledColumns
+    from fewshot.encoders._sound_encoder import SoundEncoder
     from fewshot.encoders._standardized import Standardized
     from fewshot.encoders._text_encoder import TextEncoder
 else:
@@ -46,6 +50,7 @@ else:
     __getattr__, __dir__ = export_lazily(
         __name__,
         {
+            "_bfloat16": ["has_fast_bfloat16"],
             "_built_in": ["select_weights"],
             "_contract": [
                 "Contract",
@@ -62,11 +67,12 @@ else:
                 "flatten_grid",
                 "gives_feature_maps",
             ],
-            "_layers": ["average_pieces", "embed_layers"],
-            "_loading": ["list_architectures", "load_encoder", "pack", "unpack"],
+            "_layers": ["average_pieces", "embed_layers", "embed_names"],
+            "_loading": ["describe_origin", "list_architectures", "load_encoder", "pack", "unpack"],
             "_pretrained": ["PretrainedEncoder"],
             "_resnet12": ["ResNet12Encoder"],
             "_scaled_columns": ["ScaledColumns"],
+            "_sound_encoder": ["SoundEncoder"],
             "_standardized": ["Standardized"],
             "_text_encoder": ["TextEncoder"],
         },
@@ -78,6 +84,7 @@ __all__ = [
     "FeatureMaps",
     "PretrainedEncoder",
     "ResNet12Encoder",
+    "SoundEncoder",
     "Standardized",
     "TextEncoder",
     "contract_of",

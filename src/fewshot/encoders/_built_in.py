@@ -26,6 +26,7 @@ class BuiltIn(nn.Module):
     _min_side: ClassVar[int | None]
     _built_in_class: ClassVar[type["BuiltIn"]]  # For a user's subclass, this is its base.
     _arguments: Arguments
+    _origin: str | None = None  # The name that it was loaded by. It may have been trained since.
 
     def __init_subclass__(cls, kind: str | None = None, min_side: int | None = None) -> None:
         super().__init_subclass__()
@@ -46,6 +47,10 @@ class BuiltIn(nn.Module):
 
     def _embed_depths(self, inputs: Any) -> list[Tensor] | None:
         """Return ``(B, width)`` features from several depths, if the encoder offers them."""
+        return None
+
+    def _embed_names(self, phrases: list[str]) -> Tensor | None:
+        """Return ``(N, width)`` rows to compare the last depth with, if a text tower gives them."""
         return None
 
     def _describe(self, weights: StateDict) -> tuple[Arguments | None, StateDict]:

@@ -6,6 +6,7 @@ A model comes from a folder or from the Hugging Face Hub. Code that comes with i
 import json
 import os
 import posixpath
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -143,17 +144,39 @@ def find_file(name: str, *path_parts: str) -> str | None:
 
 def reads_text(config: TransformersConfig) -> bool:
     """Return whether a configuration is that of a language model."""
-    return hasattr(config, "vocab_size") and not hasattr(config, "image_size")
+    has_words = hasattr(config, "vocab_size") and not reads_sound(config)
+    return has_words and not hasattr(config, "image_size")
+
+
+def reads_sound(config: TransformersConfig) -> bool:
+    """Return whether a configuration is that of Whisper. Other models of sounds are refused."""
+    return bool(config.model_type == "whisper")
 
 
 def load_model(files: ModelFiles) -> TransformersModel:
     """Build a model, with the weights in its folder or on the Hub."""
+    if not Path(files.name).exists():
+        _download_with_progress(files)
     with reading_model(files.name) as transformers:
         model, missing = _build_model(
             transformers, files.name, files.config, subfolder=files.subfolder
         )
     _handle_missing_weights(model, missing)
     return model
+
+
+def _download_with_progress(files: ModelFiles) -> None:
+    """Say how large a model's weights are and fetch them, unless they are in the cache already."""
+    hub = require("huggingface_hub", "pretrained")
+    weights = posixpath.join(files.subfolder, "model.safetensors")
+    if hub.try_to_load_from_cache(files.name, weights) is not None:
+        return
+    # If this fails, transformers looks for other files of weights, and reports what is wrong.
+    with suppress(OSError):
+        size = hub.hf_hub_download(files.name, weights, dry_run=True).file_size
+        note = f"Downloading {files.name} ({size / 1e6:,.0f} MB). This is needed only once."
+        print(note, file=sys.stderr)
+        hub.hf_hub_download(files.name, weights)
 
 
 def describe_model(model: TransformersModel, weights: StateDict) -> tuple[Arguments, StateDict]:
@@ -242,6 +265,13 @@ def _check_config(config: TransformersConfig) -> None:
         raise ValueError(
             f"the model's architecture, {config.architecture!r}, is not one of timm's own; "
             "choose another model"
+        )
+    if hasattr(config, "conv_stride") or (
+        hasattr(config, "num_mel_bins") and not reads_sound(config)
+    ):
+        raise ValueError(
+            "among the models for sounds, fewshot runs only Whisper; choose one such as "
+            "openai/whisper-base"
         )
     if getattr(config, "quantization_config", None):
         raise ValueError(

@@ -41,3 +41,9 @@ def embed_layers(encoder: nn.Module | None, inputs: Any, n_items: int | None) ->
             "declare widths that add up to D"
         )
     return list(embeddings.split(list(widths), 1))
+
+
+def embed_names(encoder: nn.Module | None, phrases: list[str]) -> Tensor | None:
+    """Return ``(N, width)`` rows to compare the last layer with, if a text tower gives them."""
+    body = None if encoder is None else unwrap(encoder)
+    return body._embed_names(phrases) if isinstance(body, BuiltIn) else None

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import nn
+from typing_extensions import NotRequired
 
 from fewshot._core import StateDict, passes_inputs, unwrap
 from fewshot._data import preprocess_of
@@ -14,10 +15,11 @@ from fewshot.encoders._built_in import Arguments, BuiltIn, select_weights
 from fewshot.encoders._contract import declare, innermost_encoder
 from fewshot.encoders._conv4 import Conv4Encoder
 from fewshot.encoders._feature_maps import FeatureMaps
-from fewshot.encoders._hub_models import find_model, reads_text, refuse_file_of_weights
+from fewshot.encoders._hub_models import find_model, reads_sound, reads_text, refuse_file_of_weights
 from fewshot.encoders._pretrained import PretrainedEncoder
 from fewshot.encoders._resnet12 import ResNet12Encoder
 from fewshot.encoders._scaled_columns import ScaledColumns
+from fewshot.encoders._sound_encoder import SoundEncoder
 from fewshot.encoders._standardized import Standardized
 from fewshot.encoders._text_encoder import TextEncoder
 
@@ -28,6 +30,7 @@ ENCODER_CLASSES: dict[str, type[BuiltIn]] = {
     "pretrained": PretrainedEncoder,
     "pretrained-with-last-norm": PretrainedEncoder,  # Only files of release 0.3.0 have this name.
     "text": TextEncoder,
+    "sound": SoundEncoder,
     "scaled-columns": ScaledColumns,
 }
 
@@ -45,6 +48,7 @@ class StoredEncoder(TypedDict):
         arguments: The values from which the encoder is rebuilt.
         preprocess: The encoder's ``preprocess``, as plain values.
         weights: The encoder's tensors.
+        origin: The name that a built-in encoder was loaded by, if that is known.
     """
 
     kind: str | None
@@ -52,6 +56,7 @@ class StoredEncoder(TypedDict):
     arguments: Arguments | None
     preprocess: dict[str, Any] | None
     weights: StateDict
+    origin: NotRequired[str]
 
 
 def load_encoder(source: PathLike, encoder: nn.Module | None = None) -> nn.Module:
@@ -59,7 +64,8 @@ def load_encoder(source: PathLike, encoder: nn.Module | None = None) -> nn.Modul
 
     Args:
         source: A run's folder, a Hugging Face model id or a local model folder. An image model
-            gives a :class:`PretrainedEncoder`, and a text model gives a :class:`TextEncoder`.
+            gives a :class:`PretrainedEncoder`, a text model a :class:`TextEncoder`, and Whisper a
+            :class:`SoundEncoder`.
             ``"conv4-omniglot"``, ``"conv4-cifar-fs"`` and ``"conv4-mini-imagenet"`` name encoders
             that come with the package, unless there is a folder of that name.
         encoder: If the run trained a module of your own, an instance to load the weights into.
@@ -70,12 +76,36 @@ def load_encoder(source: PathLike, encoder: nn.Module | None = None) -> nn.Modul
         refuse_file_of_weights(Path(source).expanduser())
         raise
     if trained is None:
-        is_text_model = reads_text(find_model(source).config)
-        return TextEncoder(source) if is_text_model else PretrainedEncoder(source)
-    encoder = unpack(trained["encoder"], source, encoder).eval()
+        return _note_origin(_load_pretrained(source), source)
+    encoder = _note_origin(unpack(trained["encoder"], source, encoder).eval(), source)
     classes = None if trained["classes"] is None else tuple(trained["classes"])
     declare(encoder, scale=trained["scale"], normalize=trained["normalize"], classes=classes)
     return encoder
+
+
+def _load_pretrained(source: PathLike) -> nn.Module:
+    config = find_model(source).config
+    if reads_sound(config):
+        return SoundEncoder(source)
+    return TextEncoder(source) if reads_text(config) else PretrainedEncoder(source)
+
+
+def _note_origin(encoder: nn.Module, source: PathLike | None) -> nn.Module:
+    """Let a built-in encoder remember the name that it was loaded by, unless that is a path."""
+    body = innermost_encoder(encoder)
+    if isinstance(body, BuiltIn) and source and not Path(source).expanduser().exists():
+        body._origin = str(source)
+    return encoder
+
+
+def describe_origin(encoder: nn.Module) -> str:
+    """Return the name that an encoder was loaded by, or else what kind of module it is."""
+    body = innermost_encoder(encoder)
+    if isinstance(body, BuiltIn) and body._origin is not None:
+        return body._origin
+    if isinstance(body, PretrainedEncoder | TextEncoder):
+        return f"{type(body).__name__} of the type {body.model.config.model_type}"
+    return type(body).__name__
 
 
 def pack(encoder: nn.Module, weights: StateDict | None = None) -> StoredEncoder:
@@ -103,6 +133,8 @@ def pack(encoder: nn.Module, weights: StateDict | None = None) -> StoredEncoder:
         stored["arguments"], stored["weights"] = encoder._describe(stored["weights"])
         if stored["arguments"] is not None:
             stored["kind"] = encoder._kind
+        if encoder._origin is not None:
+            stored["origin"] = encoder._origin
     return stored
 
 
@@ -128,7 +160,7 @@ def unpack(stored: StoredEncoder, source: PathLike, into: nn.Module | None) -> n
         ) from None
     if stored["preprocess"] is not None:
         encoder.preprocess = rebuild_preparation(stored["preprocess"])  # type: ignore[assignment]
-    return encoder
+    return _note_origin(encoder, stored.get("origin"))
 
 
 def _rebuild_or_load(stored: StoredEncoder, source: PathLike, into: nn.Module | None) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from typing_extensions import Self
 from fewshot._core import StateDict, check_images, input_column
 from fewshot._media import Preprocess
 from fewshot._validation import PathLike, require
+from fewshot.encoders._bfloat16 import fast_products
 from fewshot.encoders._built_in import Arguments, BuiltIn, overrides_forward, select_weights
 from fewshot.encoders._contract import declare
 from fewshot.encoders._hub_models import (
@@ -21,9 +23,11 @@ from fewshot.encoders._hub_models import (
     find_model,
     load_model,
     reading_model,
+    reads_sound,
     reads_text,
     rebuild_model,
 )
+from fewshot.encoders._text_tower import embed_with_text_tower, has_text_tower
 
 _N_DEPTHS = 4
 # The names that the architectures of transformers give to these two parts.
@@ -35,6 +39,9 @@ _OTHER_LAST_NORM_NAMES = ("norm", "rms_norm")
 # Keys that are stored beside those of the model's configuration.
 _POOLS_BY_MEAN = "fewshot_pools_by_mean"
 _OTHER_LAST_NORM = "fewshot_last_norm"
+_TEXT_TOWER = "fewshot_text_tower"
+_BFLOAT16 = "fewshot_bfloat16"
+_MIN_WIDTH_FOR_BFLOAT16 = 768
 
 
 class TransformersEncoder(BuiltIn):
@@ -90,6 +97,8 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
     Attributes:
         preprocess: The model's own preprocessing, as a :class:`fewshot.datasets.Preprocess`.
         model: The transformers model.
+        bfloat16: Whether to multiply in bfloat16 on a processor that is fast at it. This changes
+            an embedding by about 1%. It is true at first for a large model with a text tower.
     """
 
     # Whether a model without a pooled output gives the mean of its tokens, and not its first
@@ -97,15 +106,16 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
     _by_mean = False
     # The one of _OTHER_LAST_NORM_NAMES that layers() applies, if any.
     _other_last_norm: str | None = None
+    # Where the model's text tower is, if it has one. A folder that was not stored gives "".
+    _text_tower: str | None = None
+    bfloat16 = False
 
     def __init__(self, source: PathLike) -> None:
         super().__init__()
         require("timm", "pretrained")
         files = find_model(source)
-        if reads_text(files.config):
-            raise ValueError(
-                f"{source} reads texts, not images; use encoders.TextEncoder or load_encoder"
-            )
+        if reads_text(files.config) or reads_sound(files.config):
+            raise ValueError(f"{source} does not read images; use encoders.load_encoder")
         if hasattr(files.config, "mask_ratio"):
             files.config.mask_ratio = 0.0  # a masked autoencoder hides patches even in eval mode
         if files.config.model_type == "timm_wrapper" and files.config.model_args:
@@ -116,6 +126,10 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
         self._set_model(load_model(files))
         self._by_mean = not _has_class_token(self.model)
         self._other_last_norm = _find_other_last_norm(self.model)
+        if not files.subfolder and has_text_tower(files.name):
+            is_folder = os.path.exists(files.name)
+            self._text_tower = os.path.abspath(files.name) if is_folder else files.name
+            self.bfloat16 = getattr(files.config, "hidden_size", 0) >= _MIN_WIDTH_FOR_BFLOAT16
 
     def forward(self, images: Tensor) -> Tensor:
         """Embed ``(B, 3, H, W)`` images, made by ``preprocess``, as ``(B, D)``."""
@@ -132,6 +146,22 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
             return [self(images)]
         embedding, states = self._run_model(images, output_hidden_states=True)
         return [*self._summarize_states(states), embedding]
+
+    def _embed_names(self, phrases: list[str]) -> Tensor | None:
+        if self._text_tower is None or overrides_forward(self):
+            return None
+        if not self._text_tower:
+            raise ValueError(
+                f"the new name {phrases[0]!r} needs the encoder's text tower, but the encoder came "
+                "from a folder, whose path a model file does not hold; fit all the examples again "
+                "with that --encoder, or pass the encoder to the model's load method"
+            )
+        try:
+            return embed_with_text_tower(self._text_tower, phrases, self.bfloat16)
+        except OSError as error:
+            raise OSError(
+                f"the new name {phrases[0]!r} needs the encoder's text tower: {error}"
+            ) from None
 
     def _embed_grid(self, images: Tensor) -> Tensor:
         output = self._call_model(images)
@@ -172,7 +202,8 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
             parameters = inspect.signature(self.model.forward).parameters
             if "interpolate_pos_encoding" in parameters:
                 options["interpolate_pos_encoding"] = True
-        return self.model(pixel_values=images, **options)
+        with fast_products(images, self.bfloat16):
+            return self.model(pixel_values=images, **options)
 
     def _run_model(self, images: Tensor, **options: bool) -> tuple[Tensor, list[Tensor]]:
         """Return the embedding, and the hidden states if ``options`` asks for them."""
@@ -227,11 +258,16 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
             arguments[_POOLS_BY_MEAN] = True
         if self._other_last_norm is not None:
             arguments[_OTHER_LAST_NORM] = self._other_last_norm
+        if self._text_tower is not None:
+            arguments[_TEXT_TOWER] = "" if os.path.isabs(self._text_tower) else self._text_tower
+        if self.bfloat16:
+            arguments[_BFLOAT16] = True
         return arguments, weights
 
     def _copy_settings(self, other: Self) -> None:
         self._by_mean = other._by_mean
         self._other_last_norm = other._other_last_norm
+        self.bfloat16 = other.bfloat16
 
     @classmethod
     def _rebuild(cls, arguments: Arguments, weights: StateDict) -> Self:
@@ -240,6 +276,8 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
         encoder = cls._create_empty()
         encoder._by_mean = config.pop(_POOLS_BY_MEAN, False)
         encoder._other_last_norm = config.pop(_OTHER_LAST_NORM, None)
+        encoder._text_tower = config.pop(_TEXT_TOWER, None)
+        encoder.bfloat16 = config.pop(_BFLOAT16, False)
         encoder._set_model(rebuild_model(config, weights))
         return encoder
 

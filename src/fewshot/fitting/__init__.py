@@ -13,6 +13,6 @@ from fewshot.fitting._fit import (
     fit_multi_label as fit_multi_label,
     remove,
 )
-from fewshot.fitting._suggest import suggest
+from fewshot.fitting._suggest import choose_items as choose_items, suggest
 
 __all__ = ["add", "fit", "remove", "suggest"]

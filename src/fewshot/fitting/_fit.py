@@ -9,7 +9,7 @@ from torch import nn
 from fewshot._core import Device
 from fewshot._data import Items, open_examples, preprocess_of
 from fewshot._fitted import FittedModel
-from fewshot._media import kind_of
+from fewshot._media import IMAGES, TEXTS, kind_of
 from fewshot._validation import PathLike, check_share, describe_type, select_options, warn
 from fewshot.classifiers import (
     DEFAULT_KEEP,
@@ -25,14 +25,17 @@ from fewshot.fitting._encoder_setup import (
 )
 from fewshot.fitting._tuning import check_tunable, tune_classifier
 
+_MEDIA = {"images": IMAGES, "texts": TEXTS}
 _Model = TypeVar("_Model", bound=FittedModel[Any, Any, Any])
 
 
 @overload
 def fit(
-    examples: object,
+    examples: object = None,
     labels: object = None,
     *,
+    classes: Sequence[str] = (),
+    media: str | None = None,
     encoder: nn.Module | PathLike | None = None,
     head: str | None = None,
     tune: bool = False,
@@ -57,9 +60,11 @@ def fit(
 
 
 def fit(
-    examples: object,
+    examples: object = None,
     labels: object = None,
     *,
+    classes: Sequence[str] = (),
+    media: str | None = None,
     encoder: nn.Module | PathLike | None = None,
     head: str | None = None,
     tune: bool = False,
@@ -71,18 +76,24 @@ def fit(
 ) -> PrototypicalClassifier | MultiLabelClassifier:
     """Make a classifier with the settings that suit its encoder, and calibrate it.
 
-    If every class has only one example, the classifier is not calibrated. An image or text that
-    is given twice counts once. Pictures are read whole, with no crop. For texts, the names of
-    the labels are learned from too, if they agree with the examples.
+    If every class has only one example, the classifier is not calibrated. A file or text that
+    is given twice counts once. Pictures are read whole, with no crop. For texts and
+    pictures, the names of the labels are learned from too, if they agree with the examples.
 
     The defaults may get better from release to release. To pin them, pass ``encoder`` and ``head``.
 
     Args:
         examples: A folder with one subfolder per class, a table, a data set, a ``DataLoader``, or
-            a list of images or texts. If a folder holds splits, its training split is used.
+            a list of images, texts or sounds. If a folder holds splits, its training split is
+            used.
         labels: One integer or string per example, unless ``examples`` holds the labels.
+        classes: The names of classes that need no example. They work for texts and for pictures.
+            While a class has no example, the classifier is not calibrated.
+        media: ``"images"`` or ``"texts"``. It is needed only if there is neither an example nor an
+            ``encoder``.
         encoder: A module, or anything that :func:`fewshot.encoders.load_encoder` accepts. The
-            default is ``facebook/dinov2-small`` for images. For texts it is
+            default is ``google/siglip2-base-patch16-224`` for images, and ``openai/whisper-base``
+            for sounds. For texts it is
             ``intfloat/e5-small-v2`` or ``sentence-transformers/all-MiniLM-L6-v2``, whichever suits
             the examples. Texts in other languages get a multilingual encoder. The classifier's
             ``chosen_encoder`` says which it is. A ``(B, D)`` array needs no encoder, because its
@@ -113,6 +124,8 @@ def fit(
         return fit_classifier(
             examples,
             labels,
+            classes=classes,
+            media=media,
             encoder=encoder,
             head=head,
             tune=tune,
@@ -122,6 +135,7 @@ def fit(
             progress=progress,
         )
     was_given = {"head": head, "tune": tune, "keep": keep != DEFAULT_KEEP, "balanced": not balanced}
+    was_given |= {"classes": len(classes) > 0, "media": media}
     for name in filter(was_given.get, was_given):
         raise ValueError(f"{name} does not apply to multi-label classifiers; leave out {name}")
     return fit_multi_label(examples, labels, encoder=encoder, device=device, progress=progress)
@@ -131,6 +145,8 @@ def fit_classifier(
     examples: object,
     labels: object = None,
     *,
+    classes: Sequence[str] = (),
+    media: str | None = None,
     encoder: nn.Module | PathLike | None = None,
     head: str | None = None,
     tune: bool = False,
@@ -143,7 +159,13 @@ def fit_classifier(
     check_share("keep", keep, DEFAULT_KEEP)
     # With early_landmarks, many examples are fitted by a fast approximation.
     method = Method(head or "kernel_ridge", balanced=balanced, early_landmarks=True)
-    module, items = _open(examples, labels, encoder, device, multi_label=False)
+    if examples is None:
+        module, items = _open_names(classes, media, encoder, device)
+    else:
+        module, items = _open(examples, labels, encoder, device, multi_label=False)
+    _check_media(media, items)
+    if tune and len(classes) > 0:
+        raise ValueError("tuning needs examples of every class; leave out tune, or the class names")
     if module is None:
         module, name = choose_encoder(items, device, compare=True)
         method = replace(method, chosen_encoder=name)
@@ -161,7 +183,8 @@ def fit_classifier(
 
     def fit_with(module: nn.Module | None) -> PrototypicalClassifier:
         classifier = PrototypicalClassifier.for_encoder(module, method).to(device)
-        return classifier.add(items, keep=keep, progress=progress)
+        given = None if examples is None else items
+        return classifier.add(given, classes=classes, keep=keep, progress=progress)
 
     if not tune:
         return fit_with(module)
@@ -204,11 +227,36 @@ def _open(
     return module, items
 
 
+def _open_names(
+    classes: Sequence[str], media: str | None, encoder: nn.Module | PathLike | None, device: Device
+) -> tuple[nn.Module | None, Items]:
+    """Load the encoder that the user named, and return items that stand in for examples."""
+    if len(classes) == 0:
+        raise TypeError("there is nothing to learn from; pass examples, or the names of classes")
+    module = None if encoder is None else load_given_encoder(encoder, device)
+    kind = _MEDIA.get(media or "") if module is None else kind_of(preprocess_of(module))
+    if kind not in _MEDIA.values():
+        raise ValueError(
+            "without examples, the model must be for 'images' or for 'texts'; pass one of these as "
+            "--media (media), or name an encoder that reads them"
+        )
+    # The names show which language the texts will be in.
+    stand_ins = [str(name) for name in classes] if kind is TEXTS else [IMAGES.blank]
+    return module, Items(stand_ins, kind)
+
+
+def _check_media(media: str | None, items: Items) -> None:
+    found = "embeddings" if items.kind is None else f"{items.kind.name}s"
+    if media not in (None, found):
+        raise ValueError(f"media is {media!r}, but the model would read {found}; leave it out")
+
+
 def add(
     classifier: _Model,
-    examples: object,
+    examples: object = None,
     labels: object = None,
     *,
+    classes: Sequence[str] | None = None,
     keep: float | None = None,
     relabel: bool = False,
     progress: bool = False,
@@ -223,7 +271,7 @@ def add(
     By default, ``keep`` stays what it was. The other arguments are those of :func:`fit`. If adding
     fails, the classifier is unchanged.
     """
-    options = {"labels": labels, "keep": keep, "relabel": relabel or None}
+    options = {"labels": labels, "classes": classes, "keep": keep, "relabel": relabel or None}
     given = select_options(_check_is_model(classifier).add, classifier.rule_type.kind, options)
     classifier.add(examples, progress=progress, **given)
     return classifier

@@ -22,6 +22,7 @@ from fewshot._fitted import FittedModel, Scorer, Source
 from fewshot._media import UnreadableFile, combine_unreadable, kind_of
 from fewshot._validation import PathLike, check_integers, describe_type, warn
 from fewshot.classifiers import Method, MultiLabelClassifier, PrototypicalClassifier
+from fewshot.fitting._cache import EmbeddingCache
 from fewshot.fitting._encoder_setup import (
     adapt_preprocess,
     choose_encoder,
@@ -98,8 +99,8 @@ def suggest(
         n: How many items to suggest, up to 10,000.
         classifier: A fitted classifier. Its examples and their near neighbours are then avoided,
             and the items that it is unsure of are favoured.
-        encoder: What compares the items if there is no classifier yet, as in :func:`fit`. The
-            default is DINOv2-S for images, and an English or a multilingual MiniLM for texts.
+        encoder: What compares the items if there is no classifier yet, as in :func:`fit`. For
+            texts, the default is an English or a multilingual MiniLM.
         device: Where that encoder runs, as in :func:`fit`. A classifier stays on its device.
         progress: Whether to show a progress bar on stderr.
 
@@ -108,6 +109,21 @@ def suggest(
         >>> suggest(rows, 2)
         [2, 0]
     """
+    positions, _ = choose_items(items, n, classifier, encoder, device, progress=progress)
+    return positions
+
+
+def choose_items(
+    items: object,
+    n: int,
+    classifier: _Model | None,
+    encoder: nn.Module | PathLike | None,
+    device: Device,
+    *,
+    progress: bool,
+    use_cache: bool = False,
+) -> tuple[list[int], list[Any]]:
+    """Do the work of :func:`suggest`. Also return any classifier's answers for the chosen items."""
     check_integers(1, n=n)
     if n > _MAX_CANDIDATES:
         raise ValueError(
@@ -116,8 +132,11 @@ def suggest(
         )
     pool, model = _open_pool(items, classifier, encoder, device)
     scorer = None if classifier is None else classifier.get_state().scorer
-    examples = None if scorer is None else scorer.examples.embeddings.cpu().float()
-    candidates = _find_candidates(pool, model, scorer, examples, n, progress)
+    examples = None
+    if scorer is not None and scorer.examples.labels:
+        examples = scorer.examples.embeddings.cpu().float()
+    embedder = _Embedder(pool, model, EmbeddingCache(model) if use_cache else None, progress)
+    candidates = _find_candidates(embedder, scorer, examples, n)
     n_found = 0 if candidates is None else len(candidates.positions)
     if n_found < n:
         warn(
@@ -125,14 +144,22 @@ def suggest(
             "for; repeats, empty or unreadable items, and a model's examples do not count"
         )
     if candidates is None:
-        return []
+        return [], []
     doubt_power = _choose_doubt_power(classifier)
     weights = candidates.copies * _rank(candidates.doubts) ** doubt_power
     # A good model has a high doubt_power, so items near its examples already have low weights.
     # The coverage from those examples is lowered, so that their nearness does not count twice.
     example_share = 1 / math.sqrt(doubt_power)
     rows = cover(candidates.embeddings, weights, examples, min(n, n_found), example_share)
-    return candidates.positions[rows].tolist()
+    answers = []
+    if classifier is not None:
+        state = classifier.get_state()
+        outputs = classifier.measure(
+            state, candidates.embeddings[rows].to(state.examples.embeddings)
+        )
+        arrays = {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+        answers = state.rule.with_rejection(False).answer(arrays, [None] * len(rows), None)
+    return candidates.positions[rows].tolist(), answers
 
 
 def _open_pool(
@@ -183,30 +210,73 @@ def _choose_doubt_power(classifier: object) -> float:
 # The candidates
 
 
+class _Embedder:
+    """Embeds items of a pool, unless the cache has them.
+
+    Attributes:
+        errors: The errors of the files that could not be read.
+    """
+
+    def __init__(
+        self, pool: Items, model: _Model, cache: EmbeddingCache | None, progress: bool
+    ) -> None:
+        self.pool = pool
+        self.model = model
+        self.errors: list[UnreadableFile] = []
+        self._cache = cache
+        self._progress = progress
+
+    def embed(self, positions: list[int]) -> dict[int, Tensor]:
+        """Return the embedding of each readable item, on the CPU and in the order of the pool."""
+        cache = self._cache
+        names = self.pool.names
+        if cache is None or names is None:
+            return {position: row for batch in self._compute(positions) for position, row in batch}
+        keys = {position: cache.make_key(names[position]) for position in positions}
+        rows = cache.read(list(keys.values()))
+        for batch in self._compute([each for each in positions if keys[each] not in rows]):
+            rows |= {keys[position]: row for position, row in batch}
+            # A file may have changed since its key was made.
+            cache.write(
+                {
+                    keys[each]: row
+                    for each, row in batch
+                    if cache.make_key(names[each]) == keys[each]
+                }
+            )
+        return {position: rows[key] for position, key in keys.items() if key in rows}
+
+    def _compute(self, positions: list[int]) -> Iterator[list[tuple[int, Tensor]]]:
+        if not positions:
+            return
+        model = self.model
+        batch_size = _ROWS_AT_ONCE if model.encoder is None else batch_size_for(model.encoder)
+        items = self.pool.select(positions)
+        loader = Loader(items, model.encoder, batch_size, progress=self._progress)
+        for batch, embeddings, _ in model.embed_all(model.examples, loader, skip_unreadable=True):
+            self.errors += batch.unreadable.values()
+            readable = [positions[index] for index in batch.positions]
+            yield list(zip(readable, embeddings.cpu().float(), strict=True))
+
+
 def _find_candidates(
-    pool: Items,
-    model: _Model,
-    scorer: Scorer | None,
-    examples: Tensor | None,
-    n: int,
-    progress: bool,
+    embedder: _Embedder, scorer: Scorer | None, examples: Tensor | None, n: int
 ) -> _Candidates | None:
     """Embed the different items of the pool that have no label, or a sample of them."""
-    copies_by_position = _count_copies(pool, model.examples.index_by("digest"))
+    copies_by_position = _count_copies(embedder.pool, embedder.model.examples.index_by("digest"))
     positions = make_rng(0).permutation(list(copies_by_position)).tolist()
     found: list[_Candidates] = []
-    errors: list[UnreadableFile] = []
     # Some repeats show only in their embeddings, so the first sample may turn out to be too small.
     for start in range(0, len(positions), _MAX_CANDIDATES):
         sample = sorted(positions[start : start + _MAX_CANDIDATES])
-        copies = [copies_by_position[position] for position in sample]
-        found += _embed_sample(pool, sample, copies, model, scorer, errors, progress)
-        if found:
+        rows = embedder.embed(sample)
+        if rows:
+            found.append(_make_candidates(rows, copies_by_position, scorer))
             found = [_drop_equal_embeddings(_Candidates.join(found), examples)]
             if len(found[0].positions) >= n:
                 break
-    if errors:
-        warn(f"unreadable files are left out: {combine_unreadable(errors)}")
+    if embedder.errors:
+        warn(f"unreadable files are left out: {combine_unreadable(embedder.errors)}")
     if not found or len(found[0].positions) == 0:
         return None
     return found[0].select(slice(_MAX_CANDIDATES))
@@ -225,33 +295,21 @@ def _count_copies(pool: Items, labelled: Container[str]) -> dict[int, int]:
     return copies
 
 
-def _embed_sample(
-    pool: Items,
-    positions: list[int],
-    copies: list[int],
-    model: _Model,
-    scorer: Scorer | None,
-    errors: list[UnreadableFile],
-    progress: bool,
-) -> Iterator[_Candidates]:
-    """Yield each batch on the CPU. The error of an unreadable file goes to ``errors`` instead."""
-    encoder = model.encoder
-    batch_size = _ROWS_AT_ONCE if encoder is None else batch_size_for(encoder)
-    loader = Loader(pool.select(positions), encoder, batch_size, progress=progress)
-    for batch, embeddings, _ in model.embed_all(model.examples, loader, skip_unreadable=True):
-        errors += batch.unreadable.values()
-        readable = batch.positions
-        if not readable:
-            continue
-        doubts = embeddings.new_zeros(len(embeddings))
-        if scorer is not None:
-            doubts = scorer.measure_doubt(embeddings).detach()
-        yield _Candidates(
-            positions=torch.tensor([positions[index] for index in readable], device="cpu"),
-            embeddings=embeddings.cpu().float(),
-            copies=torch.tensor([copies[index] for index in readable], device="cpu").float(),
-            doubts=doubts.cpu(),
-        )
+def _make_candidates(
+    rows: dict[int, Tensor], copies: dict[int, int], scorer: Scorer | None
+) -> _Candidates:
+    embeddings = torch.stack(list(rows.values()))
+    doubts = embeddings.new_zeros(len(embeddings))
+    if scorer is not None:
+        batches = embeddings.split(_ROWS_AT_ONCE)
+        parts = [scorer.measure_doubt(batch.to(scorer.examples.embeddings)) for batch in batches]
+        doubts = torch.cat(parts).detach().cpu()
+    return _Candidates(
+        positions=torch.tensor(list(rows), device="cpu"),
+        embeddings=embeddings,
+        copies=embeddings.new_tensor([copies[position] for position in rows]),
+        doubts=doubts,
+    )
 
 
 def _drop_equal_embeddings(candidates: _Candidates, examples: Tensor | None) -> _Candidates:

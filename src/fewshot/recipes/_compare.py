@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from fewshot._core import Device
 from fewshot._data import labels_of, named_labels_of
-from fewshot._media import IMAGES, Preparation, kind_of
+from fewshot._media import TEXTS, Preparation, kind_of
 from fewshot._sources import Table, read_table, subfolders
 from fewshot._storage import find_run
 from fewshot._validation import PathLike, Size, largest_of, read_size, warn
@@ -291,9 +291,9 @@ def _open_test_data(
     download: bool,
 ) -> _TestData:
     """Open the data set that the user named, or else the one on which the run was trained."""
-    if kind_of(preprocess) not in (None, IMAGES):
+    if kind_of(preprocess) is TEXTS:
         raise ValueError(
-            f"{name_source(source)} reads texts, but encoders are measured on images; fit a model "
+            f"{name_source(source)} reads texts, but encoders are measured on files; fit a model "
             "with this encoder and evaluate the model, or use embed and evaluate in Python"
         )
     run = _RunData.read(source)

@@ -1,0 +1,87 @@
+"""Copying files into the folders of their labels, for ``--sort-into``."""
+
+import filecmp
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from fewshot._media import Kind, TextFile, digest_bytes
+from fewshot._sources import UNLABELLED_FOLDER, folder_name_of
+from fewshot.cli._terminal import printable
+
+_MAX_STEM_BYTES = 200  # This leaves room for a suffix in the 255 bytes that a name may have.
+
+
+def refuse_among_inputs(flag: str, folder: str, inputs: Sequence[str]) -> None:
+    """Refuse to write files inside a folder that the inputs are read from."""
+    root = Path(folder).expanduser().resolve()
+    for path in inputs:
+        if root.is_relative_to(Path(path).expanduser().resolve()):
+            raise ValueError(
+                f"{flag} names a folder inside {path}, where the next command would take the new "
+                "files for inputs; name a folder outside the inputs"
+            )
+
+
+class Sorter:
+    """Copies files into subfolders. It never moves a file, and never replaces one."""
+
+    def __init__(
+        self, folder: str, sources: Sequence[str], items: Sequence[str], kind: Kind
+    ) -> None:
+        if not kind.are_files and not all(isinstance(item, TextFile) for item in items):
+            raise ValueError(
+                "--sort-into copies files, but these texts are lines or rows; pass a folder with "
+                "one .txt file for each text, or leave out --sort-into"
+            )
+        refuse_among_inputs("--sort-into", folder, sources)
+        self._root = Path(folder).expanduser()
+        if self._root.exists() and not self._root.is_dir():
+            raise ValueError(f"--sort-into needs a folder, but {folder} is a file")
+        self._source_of: dict[Path, Path] = {}  # For each copy, the file that it was made from.
+
+    def copy(self, item: str, labels: Iterable[object]) -> None:
+        """Copy an item's file into the folder of each label. Without a label, it is unlabelled."""
+        source = Path(item.path if isinstance(item, TextFile) else item).resolve()
+        name = os.path.basename(item.path if isinstance(item, TextFile) else item)
+        for folder_name in list(map(folder_name_of, labels)) or [UNLABELLED_FOLDER]:
+            folder = self._root / folder_name
+            folder.mkdir(parents=True, exist_ok=True)
+            for target in _propose_paths(folder / name, source):
+                if self._source_of.get(target, source) == source and _try_copy(source, target):
+                    self._source_of[target] = source
+                    break
+
+    def report(self) -> None:
+        """Say where the copies are."""
+        n_files = len(set(self._source_of.values()))
+        print(f"Copied {n_files} files into {printable(self._root)}", file=sys.stderr)
+
+
+def _propose_paths(target: Path, source: Path) -> Iterator[Path]:
+    """Yield the file's own name, and then names that are unlikely to be taken."""
+    yield target
+    stem = os.fsencode(target.stem)[:_MAX_STEM_BYTES].decode(errors="ignore")
+    mark = digest_bytes(os.fsencode(source))[:8]
+    yield target.with_stem(f"{stem}-{mark}")
+    for number in itertools.count(2):
+        yield target.with_stem(f"{stem}-{mark}-{number}")
+
+
+def _try_copy(source: Path, target: Path) -> bool:
+    """Return whether the target now has the source's content, as it may from an earlier run."""
+    try:
+        copy = target.open("xb")
+    except FileExistsError:
+        return target.is_file() and filecmp.cmp(source, target, shallow=False)
+    try:
+        with copy, source.open("rb") as original:
+            shutil.copymode(source, target)
+            shutil.copyfileobj(original, copy)
+    except BaseException:
+        target.unlink()
+        raise
+    return True
