@@ -1,10 +1,11 @@
-"""Finding defects from good pictures: python benchmarks/anomalies.py TILES [SECTION ...]
+"""Finding defects from good pictures: python benchmarks/anomalies.py DATA [SECTION ...]
 
-TILES holds the magnetic tiles of Huang, Qiu and Yuan (2018): MT_Free and one folder for each kind
-of defect, each with photos and masks in Imgs. Most tiles were photographed under six exposures.
-Every third tile is for choosing settings, and is used with --validation. The others are the test.
+DATA/tiles holds the magnetic tiles of Huang, Qiu and Yuan (2018): MT_Free and one folder for each
+kind of defect, each with photos and masks in Imgs. Most tiles were photographed under six
+exposures. Every third tile is for choosing settings, and is used with --validation. The others are
+the test. The pictures of a draw show different tiles, and no other photo of those tiles is tested.
 
-The good pictures of a draw show different tiles, and no other photo of those tiles is tested.
+DATA/bottle holds the bottle of MVTec AD (Bergmann et al., 2019), in its own layout.
 """
 
 import argparse
@@ -28,15 +29,22 @@ import fewshot
 from fewshot.encoders import PretrainedEncoder
 
 DINOV2 = "facebook/dinov2-small"
-N_DRAWS = 20
+N_DRAWS = 8
+N_BOTTLE_DRAWS = 5
+N_KNOWN_DEFECTS = 5
 N_GOOD_TESTED = 200
 HIT_DISTANCE = 0.06  # as a share of the picture's sides
 KNOWN_GRIDS = {}
 
 
-class Tiles(NamedTuple):
+class Pictures(NamedTuple):
     good: list[list[Path]]  # the photos of each good tile
-    defects: list[Path]
+    defective: list[list[Path]]
+    bottle: Path
+
+    @property
+    def defects(self):
+        return [photo for tile in self.defective for photo in tile]
 
 
 class CachedEncoder(PretrainedEncoder, kind="cached image"):
@@ -72,9 +80,9 @@ def read_part(root, validation):
         tiles = enumerate(list_tiles(folder))
         return [tile for number, tile in tiles if (number % 3 == 0) == validation]
 
-    folders = [folder for folder in sorted(root.glob("MT_*")) if folder.name != "MT_Free"]
-    defects = [photo for folder in folders for tile in part_of(folder) for photo in tile]
-    return Tiles(part_of(root / "MT_Free"), defects)
+    folders = [folder for folder in sorted(root.glob("tiles/MT_*")) if folder.name != "MT_Free"]
+    defective = [tile for folder in folders for tile in part_of(folder)]
+    return Pictures(part_of(root / "tiles/MT_Free"), defective, root / "bottle")
 
 
 def draw(tiles, n_fitted, n_tested, seed):
@@ -98,39 +106,106 @@ def describe(shares):
     return f"{100 * np.mean(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
 
 
-def accuracy(tiles, image_size=None):
+def kind_of(photo):
+    return Path(photo).parts[-3].removeprefix("MT_")
+
+
+def measure_auroc(good, defects):
+    truth = [False] * len(good) + [True] * len(defects)
+    return roc_auc_score(truth, [answer.score for answer in good + defects])
+
+
+def share_failed(answers):
+    return np.mean([answer.is_defect for answer in answers])
+
+
+def print_row(title, rows):
+    cells = " | ".join(describe(column) for column in np.transpose(rows))
+    print(f"| {title} | {cells} |", flush=True)
+
+
+def compare_with_known_defects(detector, tiles, tested, good, defects, seed):
+    """Add one photo of each of five defective tiles, and test the other tiles again."""
+    rng = np.random.default_rng(seed)
+    chosen = [tiles.defective[i] for i in rng.permutation(len(tiles.defective))[:N_KNOWN_DEFECTS]]
+    shown = {str(photo) for tile in chosen for photo in tile}
+    kinds = set(map(kind_of, shown))
+    detector.add(defects=[rng.choice(tile) for tile in chosen])
+    before = [answer for answer in defects if answer.path not in shown]
+    after = list(detector.answers([answer.path for answer in before]))
+    good_after = list(detector.answers(tested))
+    row = []
+    for ignored in (set(), kinds):
+        for goods, answers in ((good, before), (good_after, after)):
+            counted = [answer for answer in answers if kind_of(answer.path) not in ignored]
+            row.append(measure_auroc(goods, counted))
+    return [*row, row[1] - row[0], share_failed(after), share_failed(good_after)]
+
+
+def accuracy(tiles, n_good):
     encoder = CachedEncoder(DINOV2)
+    rows = []
+    rows_with_defects = []
+    for seed in range(N_DRAWS):
+        fitted, tested = draw(tiles, n_good, N_GOOD_TESTED, seed)
+        detector = fewshot.anomalies.fit(fitted, encoder=encoder)
+        good = list(detector.answers(tested))
+        defects = list(detector.answers(tiles.defects))
+        hits = np.mean([is_hit(answer.heatmap, Path(answer.path)) for answer in defects])
+        rows.append([measure_auroc(good, defects), hits, share_failed(defects), share_failed(good)])
+        if n_good == 20:
+            row = compare_with_known_defects(detector, tiles, tested, good, defects, seed)
+            rows_with_defects.append(row)
     print(f"{len(tiles.defects)} defects and {N_GOOD_TESTED} good pictures; mean (range) in %")
-    print("| Good pictures | Draws | AUROC | Peak at the defect | Caught | False alarms |")
-    for n_good in (20, 4):
+    print("| Good pictures | AUROC | Peak at the defect | Caught | False alarms |")
+    print_row(n_good, rows)
+    if rows_with_defects:
+        print("| | AUROC | after | Kinds not shown | after | Gain | Caught | False alarms |")
+        print_row(f"{N_KNOWN_DEFECTS} known defects", rows_with_defects)
+
+
+def bottle(pictures):
+    """Defects that replace good pictures come from the test, and are left out of it."""
+    encoder = CachedEncoder(DINOV2)
+    good = sorted(pictures.bottle.glob("train/good/*.png"))
+    test = sorted(pictures.bottle.glob("test/*/*.png"))
+    defects = [path for path in test if path.parent.name != "good"]
+    print("| Good and defective pictures | AUROC | Pixel AUROC | Caught | False alarms |")
+    for n_good, n_defective in ((1, 0), (4, 0), (20, 0), (18, 2)):
         rows = []
+        for seed in range(N_BOTTLE_DRAWS):
+            rng = np.random.default_rng([n_good, seed])
+            fitted = [*rng.permutation(good)[:n_good], *rng.permutation(defects)[:n_defective]]
+            tested = [path for path in test if path not in fitted]
+            detector = fewshot.anomalies.fit(fitted, encoder=encoder)
+            report = detector.report(tested, [path.parent.name for path in tested])
+            caught = 1 - len(report.missed) / (len(defects) - n_defective)
+            rows.append([report.auroc, report.pixel_auroc, caught, report.false_alarms])
+        print_row(f"{n_good} and {n_defective}", rows)
+
+
+def copies(pictures):
+    """Print how many other good parts fail after one picture. No test bottle is used."""
+    bottles = [[path] for path in sorted(pictures.bottle.glob("train/good/*.png"))[:30]]
+    for name, good in (("Tiles", pictures.good), ("Bottles", bottles)):
+        ratios = []
         for seed in range(N_DRAWS):
-            fitted, tested = draw(tiles, n_good, N_GOOD_TESTED, seed)
-            detector = fewshot.anomalies.fit(fitted, encoder=encoder, image_size=image_size)
-            good = list(detector.answers(tested))
-            defects = list(detector.answers(tiles.defects))
-            truth = [False] * len(good) + [True] * len(defects)
-            rows.append(
-                [
-                    roc_auc_score(truth, [answer.score for answer in good + defects]),
-                    np.mean([is_hit(answer.heatmap, Path(answer.path)) for answer in defects]),
-                    np.mean([answer.is_defect for answer in defects]),
-                    np.mean([answer.is_defect for answer in good]),
-                ]
-            )
-        cells = " | ".join(describe(column) for column in np.transpose(rows))
-        print(f"| {n_good} | {N_DRAWS} | {cells} |", flush=True)
+            fitted, tested = draw(pictures._replace(good=good), 1, 30, seed)
+            detector = fewshot.anomalies.fit(fitted, encoder=CachedEncoder(DINOV2))
+            ratios += (detector.anomaly_scores(tested) / detector.threshold).tolist()
+        quantiles = np.quantile(ratios, [0.5, 0.8, 0.95]).round(2)
+        print(f"{name}: {np.mean(np.array(ratios) > 1):.0%} fail; score / threshold {quantiles}")
 
 
 def alarms(tiles):
     encoder = CachedEncoder(DINOV2)
     for n_good, asked in ((40, 0.05), (80, 0.1)):
         rates = []
-        for seed in range(20):
+        for seed in range(N_DRAWS):
             fitted, tested = draw(tiles, n_good, 40, seed)
             detector = fewshot.anomalies.fit(fitted, encoder=encoder, false_alarms=asked)
             rates.append(float(detector.predict(tested).float().mean()))
-        title = f"False alarms in % with {n_good} good pictures and {asked:.0%} asked, 20 draws"
+        title = f"False alarms in % with {n_good} good pictures and {asked:.0%} asked"
         print(f"{title}: {describe(rates)}", flush=True)
 
 
@@ -176,7 +251,7 @@ def figure(tiles):
     detector = fewshot.anomalies.fit(fitted, encoder=CachedEncoder(DINOV2))
     photos_by_kind = {"Good": tested}
     for photo in tiles.defects:
-        photos_by_kind.setdefault(photo.parts[-3].removeprefix("MT_"), []).append(photo)
+        photos_by_kind.setdefault(kind_of(photo), []).append(photo)
     drawing = Figure((9, 3.3), layout="constrained")
     columns = drawing.subplots(2, len(photos_by_kind)).T
     for (above, below), (kind, photos) in zip(columns, photos_by_kind.items(), strict=True):
@@ -192,8 +267,10 @@ def figure(tiles):
 
 
 SECTIONS = {
-    "accuracy": accuracy,
-    "larger": partial(accuracy, image_size=308),
+    "twenty": partial(accuracy, n_good=20),
+    "four": partial(accuracy, n_good=4),
+    "bottle": bottle,
+    "copies": copies,
     "alarms": alarms,
     "size": size,
     "speed": speed,
@@ -202,7 +279,7 @@ SECTIONS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tiles", type=Path)
+    parser.add_argument("data", type=Path)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--validation", action="store_true", help="use the validation tiles")
     parser.add_argument("--cache", type=Path, help="a file that keeps the embedded pictures")
@@ -211,7 +288,7 @@ if __name__ == "__main__":
     if arguments.cache and arguments.cache.exists():
         KNOWN_GRIDS.update(torch.load(arguments.cache))
     n_cached = len(KNOWN_GRIDS)
-    for section in arguments.sections or ["accuracy", "alarms", "size", "speed"]:
-        SECTIONS[section](read_part(arguments.tiles, arguments.validation))
+    for section in arguments.sections or ["twenty", "four", "bottle", "alarms", "size", "speed"]:
+        SECTIONS[section](read_part(arguments.data, arguments.validation))
     if arguments.cache and len(KNOWN_GRIDS) > n_cached:
         torch.save(KNOWN_GRIDS, arguments.cache)

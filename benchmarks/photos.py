@@ -36,9 +36,9 @@ class Draw(NamedTuple):
     def score(self, **options):
         return self.fit(**options).score(self.queries, self.answers)
 
-    def fit_only(self, classes, **options):
+    def fit_only(self, taught, **options):
         """Fit the examples of some classes."""
-        chosen = np.isin(self.labels, classes)
+        chosen = np.isin(self.labels, taught)
         labels = np.array(self.labels)[chosen].tolist()
         return self._replace(rows=self.rows[chosen], labels=labels).fit(**options)
 

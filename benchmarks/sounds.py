@@ -37,10 +37,10 @@ N_DRAWS = 20
 def read_esc50(folder, validation):
     """Join the seconds of one clip from each recording. The fifth fold is for validation."""
     seconds = defaultdict(list)
-    for path in sorted(folder.glob("[1-5]-*.wav")):
-        fold, recording, take, label = re.fullmatch(r"(\d)-(\d+)-(\w)-(\d+)\d", path.stem).groups()
-        if take == "A" and (fold == "5") == validation:
-            seconds[recording, int(label)].append(path)
+    for path in sorted(folder.glob("[1-5]-*-A-*.wav")):
+        match = re.fullmatch(r"(\d)-(\d+)-A-(\d+)\d", path.stem)
+        if match and (match[1] == "5") == validation:
+            seconds[match[2], int(match[3])].append(path)
     per_class = defaultdict(list)
     for (_, label), paths in seconds.items():
         if len(per_class[label]) < 15:

@@ -20,7 +20,7 @@ BLOCKS = ["samplers", "encoders", "heads", "datasets", "runtime"]
 LAYERS = [
     [
         *("_core", "_display", "_sources", "_inspection", "_data", "_media", "_lazy", "_rules"),
-        *("_episodes", "_processes", "_storage", "_validation"),
+        *("_episodes", "_processes", "_storage", "_tiles", "_validation"),
     ],
     BLOCKS,
     ["_fitted"],
@@ -39,6 +39,7 @@ WITHOUT_TORCH = [
     "_inspection",
     "_media",
     "_rules",
+    "_tiles",
     "_validation",
     "runtime",
 ]

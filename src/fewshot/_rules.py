@@ -319,12 +319,13 @@ class Inspection:
 
 @dataclass(frozen=True)
 class DefectRule(Rule, kind="anomaly detector"):
-    """Fails a picture whose score is above the ``threshold``."""
+    """Fails a picture whose score is above the ``threshold``, which aims at ``false_alarms``."""
 
     answer_type = Inspection
     distance_outputs = ("scores", "heatmaps")
 
     threshold: float
+    false_alarms: float | None = None
 
     def decide(self, outputs: Outputs) -> NDArray[np.bool_]:
         """Return ``(B,)`` booleans, which are true for the pictures with a defect."""

@@ -26,9 +26,11 @@ from fewshot._media import (
     UnreadableFile,
     describe_preparation,
     kind_of,
+    tile_of,
 )
 from fewshot._rules import ONNX_VERSION
 from fewshot._storage import check_writable, write_atomically
+from fewshot._tiles import batch_tiles
 from fewshot._validation import PathLike, describe_type, require, warn
 from fewshot.encoders import PretrainedEncoder
 
@@ -128,6 +130,7 @@ def to_onnx(
     The graph of a multi-label classifier returns only ``probabilities``. Its ``threshold`` is the
     probability from which a label is given. The graph of an anomaly detector returns ``(B,)``
     ``scores`` and ``(B, H, W)`` ``heatmaps``. A picture fails if its score is above ``threshold``.
+    If ``preprocess`` has a ``tile``, the graph's inputs are the tiles of a picture.
 
     Args:
         classifier: The classifier to export. It is not changed, because a float32 copy on the CPU
@@ -188,7 +191,7 @@ def _export(model: _Model, example: Tensor | None) -> tuple["ir.Model", _Sample]
     else:
         sample = _sample_from_tensor(example, model.examples.input_shape)
     with torch.no_grad():
-        expected = model.measure(model.get_state(), _embed(model, sample.items))
+        expected = model.measure(model.get_state(), torch.stack(_embed(model, sample.items)))
 
     preprocess = model.preprocess
     if isinstance(preprocess, Tokenize):
@@ -210,9 +213,9 @@ def _export(model: _Model, example: Tensor | None) -> tuple["ir.Model", _Sample]
     return exported, sample
 
 
-def _embed(model: _Model, items: Sequence[object] | Tensor) -> Tensor:
+def _embed(model: _Model, items: Sequence[object] | Tensor) -> list[Tensor]:
     loader = Loader(items, model.encoder, batch_size_for(model.encoder))
-    return torch.cat([rows for _, rows, _ in model.embed_all(model.examples, loader)])
+    return [row for _, rows, _ in model.embed_all(model.examples, loader) for row in rows]
 
 
 def _save(exported: "ir.Model", path: PathLike) -> None:
@@ -381,11 +384,17 @@ def _measure_peaks(exported: "ir.Model", model: _Model) -> dict["ir.Value", NDAr
             item = kind.read(example, model.preprocess)
         except (FileNotFoundError, UnreadableFile):
             continue  # _embed_examples reports such files.
-        tensors = session.run(names, kind.batching.stack([item], model.preprocess))
+        tensors = session.run(names, _list_graph_inputs(item, kind, model.preprocess)[0])
         for rows, tensor in zip(inputs, tensors, strict=True):
             magnitudes = np.abs(tensor).reshape(-1, tensor.shape[-1])
             peaks[rows] = np.maximum(magnitudes.max(0), peaks.get(rows, 0))
     return peaks
+
+
+def _list_graph_inputs(item: Any, kind: Kind, preprocess: Any) -> list[dict[str, NDArray[Any]]]:
+    """Return the inputs of each run of the graph that one prepared item needs."""
+    tile = tile_of(preprocess)
+    return [kind.batching.stack([item], preprocess)] if tile is None else batch_tiles(item, tile)
 
 
 def _spread(names: Iterable[str], limit: int) -> list[str]:
@@ -419,8 +428,12 @@ def _embed_examples(exported: "ir.Model", model: _Model) -> dict[str, Tensor]:
         except (FileNotFoundError, UnreadableFile):
             lost.append(name)
             continue
-        (rows,) = session.run([_FEATURES], kind.batching.stack([item], model.preprocess))
-        features[name] = torch.from_numpy(rows[0])
+        runs = _list_graph_inputs(item, kind, model.preprocess)
+        rows = np.concatenate([session.run([_FEATURES], inputs)[0] for inputs in runs])
+        # The graph takes each tile for a picture, whereas the model lists a picture's tiles.
+        features[name] = torch.from_numpy(
+            rows[0] if tile_of(model.preprocess) is None else rows[:, 0]
+        )
     if lost:
         warn(
             f"{len(lost)} of {len(names)} examples have moved or cannot be read, such as "
@@ -462,17 +475,19 @@ def _correct_distances(
     for fold in range(n_folds):
         left_out = positions[fold::n_folds]
         others = examples.without(left_out)
-        exact = _embed(model, [names[position] for position in left_out])
-        rounded = torch.stack([features[names[position]] for position in left_out])
         with torch.no_grad():
             reduced = replace(state, examples=others, scorer=model.solve(others))
-            outputs = model.measure(reduced, torch.cat([exact, rounded]))
-        arrays = {name: tensor.numpy() for name, tensor in outputs.items()}
-        before, after = np.split(state.rule.with_rejection(False).decide(arrays), 2)
-        n_changed += int((before != after).sum())
-        decisive = arrays[state.rule.distance_outputs[0]]
-        distances.append(decisive.reshape(2, len(left_out), -1).min(2))
-    correction = _find_correction(*np.concatenate(distances, 1))
+        left_out_names = [names[position] for position in left_out]
+        for name, exact in zip(left_out_names, _embed(model, left_out_names), strict=True):
+            with torch.no_grad():
+                outputs = model.measure(reduced, torch.stack([exact, features[name]]))
+            arrays = {key: tensor.numpy() for key, tensor in outputs.items()}
+            before, after = state.rule.with_rejection(False).decide(arrays)
+            if before != after:
+                n_changed += 1
+            distances.append(arrays[state.rule.distance_outputs[0]].reshape(2, -1).min(1))
+
+    correction = _find_correction(*np.stack(distances, 1))
     for name in state.rule.distance_outputs:
         scale_output(exported.graph, name, correction)
     return n_changed

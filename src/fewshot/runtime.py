@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from fewshot._inspection import draw_heatmap
 from fewshot._media import (
     Batching,
+    Preprocess,
     TextNotes,
     UnreadableFile,
     are_paths,
@@ -27,6 +28,7 @@ from fewshot._media import (
     read_measurements,
     rebuild_preparation,
     refuse_bare_text,
+    tile_of,
 )
 from fewshot._rules import (
     ONNX_VERSION,
@@ -39,6 +41,7 @@ from fewshot._rules import (
     Rule,
 )
 from fewshot._sources import expand_paths, holds_items, items_in, with_default_text_columns
+from fewshot._tiles import batch_tiles, join_heatmaps, stack_heatmaps
 from fewshot._validation import MAX_MAGNITUDE, Label, PathLike, require
 
 __all__ = ["AnomalyDetector", "Model", "MultiLabelModel", "draw_heatmap", "load"]
@@ -275,6 +278,8 @@ class _OnnxFile:
                 rows[name].append(result[name])
         if errors:
             raise combine_unreadable(errors)
+        if len(rows.get("heatmaps", [])) > 1:
+            rows["heatmaps"] = [stack_heatmaps([each[0] for each in rows["heatmaps"][1:]])]
         return {name: np.concatenate(rows[name]) for name in names}
 
     def run_each(self, items: Sequence[object]) -> Iterator[Outputs | UnreadableFile]:
@@ -314,7 +319,13 @@ class _OnnxFile:
         """Return an array in the type that the graph takes, if it has the right shape."""
         (graph_input,) = self._graph_inputs
         item_shape = tuple(graph_input.shape[1:])
-        if array.shape != item_shape:
+        is_whole_picture = (
+            isinstance(self.preprocess, Preprocess)
+            and self.preprocess.tile is not None
+            and array.shape[:-2] == item_shape[:1]
+            and min(array.shape[1:]) == self.preprocess.size
+        )
+        if array.shape != item_shape and not is_whole_picture:
             raise ValueError(
                 f"an array must be a prepared input of shape {item_shape}, got {array.shape}; "
                 "pass a batch of such arrays, or pass Pillow images or files"
@@ -329,17 +340,30 @@ class _OnnxFile:
         """Run the graph on prepared items, and return their outputs in the order of the items."""
         if not items:
             return []
+        if (tile := tile_of(self.preprocess)) is not None:
+            return [self._run_tiles(np.asarray(item), tile) for item in items]
         batching = Batching() if self.kind is None else self.kind.batching
         outputs: list[dict[str, NDArray[Any]]] = [{} for _ in items]
         singles = [[position] for position in range(len(items))]
         for positions in singles if self._runs_singly else batching.group(items):
             group = [items[position] for position in positions]
-            arrays = self._session.run(None, batching.stack(group, self.preprocess))
-            for name, array in zip(self._output_shapes, arrays, strict=True):
-                if not np.isfinite(array).all():
-                    raise ValueError(f"the {name} have NaN or infinite values; check the inputs")
+            for name, array in self._run(batching.stack(group, self.preprocess)).items():
                 for position, row in zip(positions, batching.find_rows(group), strict=True):
                     outputs[position][name] = array[row : row + 1]
+        return outputs
+
+    def _run_tiles(self, picture: NDArray[np.float32], tile: int) -> Outputs:
+        runs = [self._run(inputs) for inputs in batch_tiles(picture, tile)]
+        scores = np.concatenate([outputs["scores"] for outputs in runs])
+        maps = np.concatenate([outputs["heatmaps"] for outputs in runs])
+        heatmap = join_heatmaps(maps, (picture.shape[1], picture.shape[2]))
+        return {"scores": scores.max(keepdims=True), "heatmaps": heatmap[None]}
+
+    def _run(self, inputs: Mapping[str, NDArray[Any]]) -> Outputs:
+        outputs = dict(zip(self._output_shapes, self._session.run(None, inputs), strict=True))
+        for name, array in outputs.items():
+            if not np.isfinite(array).all():
+                raise ValueError(f"the {name} have NaN or infinite values; check the inputs")
         return outputs
 
 

@@ -20,7 +20,7 @@ def random_pictures(n_pictures, n_positions=150):
 def add(bank, pictures):
     n = len(pictures)
     batch = {"owners": torch.arange(n), "labels": [()] * n, "sources": [None] * n, "widths": WIDTHS}
-    return bank.extended([Examples(embeddings=pictures[:, None], **batch)])
+    return bank.extended([Examples(embeddings=pictures[:, None, None], **batch)])
 
 
 def join_depths(grids):

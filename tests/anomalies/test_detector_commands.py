@@ -26,13 +26,13 @@ def summary(cli, tmp_path):
     return cli("fit", save_parts(tmp_path / "good", range(9)), *FIT)
 
 
-def test_fit_says_what_rate_is_possible_and_add_takes_more(cli, summary, tmp_path):
-    assert "Expect about 10% of new good pictures to fail" in summary
+def test_fit_says_what_rate_to_expect_and_add_takes_more(cli, summary, tmp_path):
+    assert "Expect about 5% of new good pictures to fail. That is an estimate" in summary
     save_parts(tmp_path / "more", range(10, 19))
     save_parts(tmp_path / "more", [19], (0.5, 0.5))
     Path("more.csv").write_text("path\n" + "\n".join(f"more/{n}.png" for n in range(10, 20)))
     out = cli("fit", "more.csv", "--add", "--out", "m.pt", "--false-alarms", 0.25)
-    assert "Expect about 25% " in out and "that 19 pictures can support is 5%" in out
+    assert "Expect about 25% " in out and "an estimate" not in out
     assert f"score\n{tmp_path / 'more/19.png'}" in out
 
 
@@ -45,7 +45,7 @@ def test_the_image_size_is_stored_and_cannot_change(cli, summary):
     add = ["--add", "--out", "m.pt", "--image-size", 64]
     assert "cannot change" in cli("fit", "good", *add, fails=True)
     too_large = ["--overwrite", "--image-size", 5000]
-    assert "at most 1024" in cli("fit", "good", *FIT, *too_large, fails=True)
+    assert "at most 2048" in cli("fit", "good", *FIT, *too_large, fails=True)
 
 
 def test_predict_and_evaluate(cli, summary):
@@ -97,12 +97,10 @@ def test_a_table_from_predict_can_be_evaluated(cli, summary):
 
 
 def test_changing_a_detector_like_a_classifier_says_what_to_do(cli, summary):
-    assert "cannot forget" in cli("fit", "good", "--remove", "--out", "m.pt", fails=True)
+    assert "too few good" in cli("fit", "good", "--remove", "--out", "m.pt", fails=True)
     detector = fewshot.load("m.pt")
     with pytest.raises(ValueError, match="keep does not apply"):
         fitting.add(detector, "good", keep=0.9)
-    with pytest.raises(TypeError, match="fit it again"):
-        fitting.remove(detector, "good")
 
 
 @pytest.mark.slow

@@ -225,7 +225,7 @@ def test_the_file_holds_no_path_and_only_the_list_names_the_examples(model, new,
     private.unlink()
     alone = fewshot.load(tmp_path / "m.pt")
     assert alone.examples.names == []
-    with pytest.raises((TypeError, ValueError), match=r"cannot forget|list of examples"):
+    with pytest.raises(ValueError, match="list of examples"):
         fitting.remove(alone, tmp_path / "examples/good")
     assert_close(measure(alone, new), measure(model, new))
 

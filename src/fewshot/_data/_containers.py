@@ -21,7 +21,7 @@ from fewshot._data._parts import (
     label_keys,
     raw_input,
 )
-from fewshot._media import NUMERIC_DTYPES, Kind, is_raw, kind_of
+from fewshot._media import NUMERIC_DTYPES, Kind, is_raw, kind_of, tile_of
 from fewshot._validation import describe_type
 
 _FORMATS_WITHOUT_DICTS = ("pandas", "arrow", "polars")  # of a Hugging Face data set
@@ -29,7 +29,10 @@ _FORMATS_WITHOUT_DICTS = ("pandas", "arrow", "polars")  # of a Hugging Face data
 
 def batch_size_for(encoder: nn.Module | None) -> int:
     """Return the batch size that suits an encoder's kind of input."""
-    kind = kind_of(preprocess_of(encoder))
+    preprocess = preprocess_of(encoder)
+    if tile_of(preprocess) is not None:
+        return 1  # Such pictures differ in shape.
+    kind = kind_of(preprocess)
     if kind is None:
         return Kind.batch_size  # the field's default
     return kind.batch_size

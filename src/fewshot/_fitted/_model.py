@@ -256,7 +256,8 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
     ) -> Self:
         """Learn more examples, as :func:`fewshot.fitting.add` does."""
         with self._changing() as earlier_rule:
-            self._learn(self._add_new(examples, labels, relabel, progress), earlier_rule)
+            learned = self._add_new(self.examples, examples, labels, relabel, progress)
+            self._learn(learned, earlier_rule)
         return self
 
     def remove(self, examples: PathLike | Sequence[PathLike]) -> Self:
@@ -297,11 +298,12 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             rule = self._make_rule(examples, scorer, earlier_rule)
         self._swap(State(examples, scorer, rule))
 
-    def _add_new(self, source: object, labels: object, relabel: bool, progress: bool) -> E:
-        """Return the model's examples together with those of the given ones that are no copies."""
+    def _add_new(
+        self, known: E, source: object, labels: object, relabel: bool, progress: bool
+    ) -> E:
+        """Return some examples together with those of the given ones that are no copies."""
         from fewshot._fitted._copies import CopyFinder
 
-        known = self.examples
         items = self._open_examples(known, source, labels)
         finder = CopyFinder(known, relabel)
         new_items, sources = finder.drop_copies(items)
@@ -520,7 +522,12 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         return self._answer_all(state, state.rule, inputs, progress)
 
     def _answer_batch(
-        self, state: State[E, S, R], rule: R, embeddings: Tensor, names: Sequence[str | None]
+        self,
+        state: State[E, S, R],
+        rule: R,
+        batch: Batch,
+        embeddings: Tensor,
+        names: Sequence[str | None],
     ) -> list[Any]:
         return rule.answer(self._measure_for_rule(state, embeddings), names, self._kind)
 
@@ -544,7 +551,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         def yield_answers() -> Iterator[Any]:
             for batch, embeddings, _ in self.embed_all(state.examples, loader, True):
                 names = loader.names_in(batch, len(embeddings))
-                answers = self._answer_batch(state, rule, embeddings, names)
+                answers = self._answer_batch(state, rule, batch, embeddings, names)
                 for result in batch.insert_errors(answers):
                     is_error = isinstance(result, UnreadableFile)
                     yield rule.answer_with_error(result) if is_error else result
@@ -564,7 +571,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         batches = self._read_examples(known, loader, sources, hash_pixels=bool(own.digests))
         for batch, new in batches:
             names = loader.names_in(batch, len(new.labels))
-            answers = self._answer_batch(state, rule, new.embeddings, names)
+            answers = self._answer_batch(state, rule, batch, new.embeddings, names)
             yield from compress(zip(new.labels, answers, strict=True), own.mark_new(new, names))
         own.finish()
 

@@ -24,6 +24,7 @@ from fewshot._media._images import (
     as_picture as as_picture,
     read_picture as read_picture,
     resize_to_pixels as resize_to_pixels,
+    tile_of as tile_of,
 )
 from fewshot._media._kind import (
     KINDS as KINDS,

@@ -1,6 +1,7 @@
 """Images as a kind of input: resizing, cropping and normalising them for an encoder."""
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -10,11 +11,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fewshot._media._decoding import OTHER_FORMATS, SUFFIXES, as_seen, find_white_level, read_image
-from fewshot._media._kind import Kind, TuningPlan, register
+from fewshot._media._kind import Kind, TuningPlan, UnreadableFile, register
 from fewshot._validation import PathLike, check_integers
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_MAX_TILED_PIXELS = 20_000_000
+_NEARLY_SQUARE = 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class Preprocess:
         frame_ink: Use this for dark drawings on plain, light paper. It first cuts out a square
             around the ink's centre of mass, with a side of 5.5 standard deviations of the ink. The
             position and the size of a drawing then make no difference.
+        tile: For a detector of defects, the side of the tiles that it cuts a picture into. The
+            result is then the whole picture, unstretched, and its shorter side is ``size``.
 
     Example:
         >>> from PIL import Image
@@ -56,10 +62,14 @@ class Preprocess:
     std: tuple[float, ...] = (1.0,)
     white: float | None = None
     frame_ink: bool = False
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         check_integers(1, size=self.size)
         check_integers(self.size, resize=_scaled_side(self))
+        if self.tile is not None:
+            check_integers(1, tile=self.tile)
+            check_integers(self.tile, size=self.size)
         if self.white is not None and not 0 < self.white < math.inf:
             raise ValueError(f"white must be positive or None, got {self.white}")
         if self.channels not in (1, 3):
@@ -86,6 +96,7 @@ class Preprocess:
             "std": tuple(float(value) for value in self.std),
             "white": None if self.white is None else float(self.white),
             "frame_ink": bool(self.frame_ink),
+            "tile": None if self.tile is None else int(self.tile),
         }
         for name, value in plain_values.items():
             object.__setattr__(self, name, value)  # A frozen dataclass refuses plain assignment.
@@ -100,11 +111,23 @@ class Preprocess:
 def as_array(image: Image.Image | PathLike, preprocess: Preprocess) -> NDArray[np.float32]:
     """Apply every step of ``preprocess`` to an image or an image file, without torch."""
     picture = read_picture(image, preprocess)
+    if preprocess.tile and math.prod(_keep_proportions(picture, preprocess)) > _MAX_TILED_PIXELS:
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else "a picture"
+        raise UnreadableFile(
+            name,
+            f"{name} would have more than {_MAX_TILED_PIXELS:,} pixels with a shorter side of "
+            f"{preprocess.size}; cut it into parts, or fit with a smaller --image-size",
+        )
     values = resize_to_pixels(picture, preprocess).astype(np.float32)
     values /= 255
     values -= np.array(preprocess.mean, np.float32)[:, None, None]
     values /= np.array(preprocess.std, np.float32)[:, None, None]
     return values
+
+
+def tile_of(preprocess: object) -> int | None:
+    """Return the side of the tiles, if this is the ``preprocess`` of a detector that cuts some."""
+    return preprocess.tile if isinstance(preprocess, Preprocess) else None
 
 
 def as_picture(item: object) -> object:
@@ -135,14 +158,27 @@ def resize_to_pixels(picture: Image.Image, preprocess: Preprocess) -> NDArray[np
     shorter_side = min(picture.size)
     left, right = _crop_interval(picture.width, shorter_side, preprocess)
     top, bottom = _crop_interval(picture.height, shorter_side, preprocess)
-    # Only the part that survives the crop is scaled, so that a panorama takes little memory.
-    picture = picture.resize(
-        (preprocess.size, preprocess.size),
-        Image.Resampling[preprocess.interpolation.upper()],
-        box=(left, top, right, bottom),
-    )
+    resampling = Image.Resampling[preprocess.interpolation.upper()]
+    if preprocess.tile is None:
+        # Only the part that survives the crop is scaled, so that a panorama takes little memory.
+        square = (preprocess.size, preprocess.size)
+        picture = picture.resize(square, resampling, box=(left, top, right, bottom))
+    else:
+        picture = picture.resize(_keep_proportions(picture, preprocess), resampling)
     channels_first = np.atleast_3d(np.array(picture)).transpose(2, 0, 1)
     return 255 - channels_first if preprocess.invert else channels_first
+
+
+def _keep_proportions(picture: Image.Image, preprocess: Preprocess) -> tuple[int, int]:
+    """Return the width and the height of a picture that will be cut into tiles."""
+    factor = preprocess.size / min(picture.size)
+    width, height = (round(side * factor) for side in picture.size)
+    if (
+        preprocess.size == preprocess.tile
+        and max(width, height) <= _NEARLY_SQUARE * preprocess.size
+    ):
+        return preprocess.size, preprocess.size  # A second tile would double the time for little.
+    return width, height
 
 
 def _scaled_side(preprocess: Preprocess) -> int:
@@ -167,7 +203,7 @@ def _adapt_to_examples(
     white = preprocess.white
     if white is None:
         white = find_white_level(images)
-    return replace(preprocess, resize=None, keep_aspect=False, white=white)
+    return replace(preprocess, resize=None, keep_aspect=False, white=white, tile=None)
 
 
 IMAGES = register(

@@ -137,8 +137,12 @@ def _convert_detector(old: Content) -> Content:
     settings = old["settings"]
     tensors = dict(old["tensors"])
     tensors["embeddings"] = tensors.pop("patches")
+    n_pictures = len(settings["pictures"])
+    tensors["sizes"] = tensors["owners"].new_zeros(n_pictures)
+    tensors["outlines"] = tensors["scores"].new_zeros(n_pictures, 512)
+    tensors["signatures"] = tensors["scores"].new_zeros(n_pictures, 2, sum(settings["widths"]))
     examples = {
-        "labels": [()] * len(settings["pictures"]),
+        "labels": [()] * n_pictures,
         "sources": [(path, None, pixels) for path, pixels in settings["pictures"]],
         "widths": settings["widths"],
         "input_shape": settings["input_shape"],
@@ -152,7 +156,7 @@ def _convert_detector(old: Content) -> Content:
         {},
         settings={"false_alarms": share},
         examples=examples,
-        rule={"threshold": float(threshold)},
+        rule={"threshold": float(threshold), "false_alarms": share},
     )
 
 

@@ -3,8 +3,9 @@
 The method follows AnomalyDINO (Damm et al.). A *patch* is one position in a feature map. Its
 distance from a good picture is one minus its cosine to that picture's nearest patch. Its distance
 from the bank is the mean for the two nearest pictures, so that one chance match cannot hide a
-defect. Half of a picture's mean distance is then subtracted from each of its patches. The picture's
-*score* is the mean of the highest 1% of these values.
+defect. A picture consists of one or more *tiles*. Half of a tile's mean distance is subtracted from
+each of its patches. The tile's *score* is the mean of the highest 1% of these values, and the
+picture's score is that of its worst tile.
 
 A patch holds features from several depths of the encoder, side by side. Each depth finds its own
 nearest patches. Their distances are combined by the geometric mean, so that a depth whose distances
@@ -12,8 +13,9 @@ are always larger does not count more than the others.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +24,12 @@ from torch.nn import functional
 from typing_extensions import Self
 
 from fewshot._core import at_least_float32, full_precision, l2_normalize, squared_lengths
-from fewshot._fitted import Examples, Scorer, group_near_copies
+from fewshot._fitted import Examples, draw_lots, group_near_copies
+from fewshot._tiles import TILES_AT_ONCE
 from fewshot.encoders import flatten_grid
 
+DEFECT = ("defect",)  # This is the label of a known defect. A good picture has the empty tuple.
+MAX_DEFECTS = 100
 _SHARE_OF_WORST_PATCHES = 0.01
 _DISCOUNTED_SHARE = 0.5
 _MAX_GRID_SIDE = 32
@@ -34,6 +39,7 @@ _MIN_DISTANCE = 1e-6  # A smaller distance is only rounding, and may be negative
 _MAX_VALUES = 3072 * 1152
 _MAX_PATCHES = 4096
 _PROJECTED_WIDTH = 128  # The patches to keep are chosen on this many random directions.
+_MAX_CANDIDATES = 50_000  # Among more patches than this, the bank is chosen from a sample.
 _N_FOLDS = 5
 # To find near copies, a picture is pooled to this many patches on a side, and then projected.
 _OUTLINE_SIDE = 4
@@ -41,6 +47,7 @@ _OUTLINE_WIDTH = 512
 # New patches join the bank when they hold this many values, which bounds the memory of fitting.
 _MAX_WAITING_VALUES = 50_000_000
 _MAX_WAITING_PATCHES = 32_768
+_PER_PICTURE = ("scores", "discounts", "sizes", "outlines", "signatures")
 
 
 def align_depths(grids: Sequence[Tensor]) -> list[Tensor]:
@@ -65,120 +72,213 @@ def _resize_grid(grid: Tensor, shape: tuple[int, int]) -> Tensor:
     return grid
 
 
-def score_pictures(distances: Tensor) -> tuple[Tensor, Tensor]:
-    """Map the ``(*, P)`` distances of each picture's patches to ``(*,)`` scores and discounts.
+def score_tiles(distances: Tensor) -> tuple[Tensor, Tensor]:
+    """Map the ``(*, P)`` distances of each tile's patches to ``(*,)`` scores and discounts.
 
     The *discount* is the amount that was subtracted in a score. A change of lighting raises all of
     a picture's distances, while a defect raises only a few. The whole mean is not subtracted, so
     that a picture which is wrong everywhere still fails.
     """
     discounts = _DISCOUNTED_SHARE * distances.mean(-1)
-    n_worst = math.ceil(_SHARE_OF_WORST_PATCHES * distances.shape[-1])
-    scores = distances.topk(n_worst).values.mean(-1) - discounts
+    scores = _find_worst(distances).values.mean(-1) - discounts
     return scores, discounts
+
+
+def _find_worst(distances: Tensor) -> torch.return_types.topk:
+    return distances.topk(math.ceil(_SHARE_OF_WORST_PATCHES * distances.shape[-1]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bank(Examples):
-    """The good pictures. The rows of ``embeddings`` are those of their patches that are kept.
+    """The pictures of a detector. The rows of ``embeddings`` are the good patches that are kept.
 
     Attributes:
         scores: The score that each good picture gets from the patches of the other pictures.
         discounts: The amount that was subtracted in each of those scores.
-        outlines: A short vector for each picture. The first pictures lack one if they were
-            stored by an earlier release.
+        sizes: The number of patches that each picture had.
+        outlines: A short vector for each picture, by which near copies are found. It is zero for a
+            defect, and for a picture from a file that had no outlines or signatures.
+        signatures: For each picture, the ``(2, D)`` signature of its worst tile.
+        defect_tiles: The ``(K, h, w, D)`` patches of the worst tile of each known defect.
+        checked_good: The scores of the good pictures on which the threshold was last calibrated.
+        checked_defects: The same for the defects among them.
     """
 
     scores: Tensor = field(default_factory=lambda: torch.empty(0))
     discounts: Tensor = field(default_factory=lambda: torch.empty(0))
-    outlines: Tensor = field(default_factory=lambda: torch.empty(0, _OUTLINE_WIDTH))
+    sizes: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
+    outlines: Tensor = field(default_factory=lambda: torch.empty(0))
+    signatures: Tensor = field(default_factory=lambda: torch.empty(0))
+    defect_tiles: Tensor = field(default_factory=lambda: torch.empty(0))
+    checked_good: Sequence[float] = ()
+    checked_defects: Sequence[float] = ()
+
+    @property
+    def good(self) -> list[int]:
+        """The positions of the good pictures."""
+        return [position for position, label in enumerate(self.labels) if label != DEFECT]
+
+    @property
+    def defects(self) -> list[int]:
+        """The positions of the known defects."""
+        return [position for position, label in enumerate(self.labels) if label == DEFECT]
+
+    def count(self) -> dict[str, Any]:
+        """Return the numbers of good pictures and of known defects."""
+        return {"n_examples": len(self.good), "n_defects": len(self.defects)}
 
     def group_pictures(self) -> Tensor:
         """For each picture, return the first of its near copies. They are left out together."""
         groups = torch.arange(len(self.labels), device=self.owners.device)
-        n_without = len(self.labels) - len(self.outlines)
-        one_class = torch.zeros(len(self.outlines))
-        groups[n_without:] = n_without + group_near_copies(self.outlines, one_class)
+        compared = self.outlines.any(1).nonzero()[:, 0]
+        one_class = torch.zeros(len(compared))
+        groups[compared] = compared[group_near_copies(self.outlines[compared], one_class)]
         return groups
 
+    def count_parts(self) -> int:
+        """Return the number of good pictures, if near copies count once."""
+        return len(self.group_pictures()[self.good].unique())
+
     def embed_nothing(self) -> Tensor:
-        """Return the grids of patches of no pictures."""
-        return self.embeddings[:0, None, None]
+        """Return the tiles of no pictures."""
+        return self.embeddings[:0, None, None, None]
 
     def without(self, positions: Collection[int]) -> Self:
-        """Also drop the pictures' scores. The other scores are not computed again."""
+        """Also drop what describes the pictures. The other scores are not computed again."""
         others = sorted(set(range(len(self.labels))) - set(positions))
-        n_without = len(self.labels) - len(self.outlines)
-        outlines = self.outlines[[other - n_without for other in others if other >= n_without]]
-        bank = replace(super().without(positions), outlines=outlines)
-        return replace(bank, scores=self.scores[others], discounts=self.discounts[others])
+        changes: dict[str, Any] = {name: getattr(self, name)[others] for name in _PER_PICTURE}
+        stays = [row for row, position in enumerate(self.defects) if position not in positions]
+        return replace(super().without(positions), defect_tiles=self.defect_tiles[stays], **changes)
 
     def extended(self, batches: Iterable[Examples]) -> Self:
-        """Add batches of pictures, each with its grid of patches. The bank stays small."""
+        """Add batches of pictures, each with its ``(n, h, w, D)`` tiles. The bank stays small."""
         bank = self
         waiting: list[Examples] = []
-        n_pictures = len(self.labels)
         for batch in batches:
-            waiting.append(batch)
-            n_pictures += len(batch.labels)
+            if DEFECT in batch.labels:
+                bank = bank._with_defects(batch)
+            elif batch.labels:
+                waiting.append(batch)
             n_values = sum(each.embeddings.numel() for each in waiting)
             n_patches = n_values // sum(batch.widths)
             is_enough = n_patches >= _MAX_WAITING_PATCHES or n_values >= _MAX_WAITING_VALUES
-            if is_enough and n_pictures >= 2:
-                bank = bank._with_pictures(Examples().extended(waiting))
+            if is_enough and len(bank.labels) + sum(len(each.labels) for each in waiting) >= 2:
+                bank = bank._with_good(waiting)
                 waiting.clear()
-        if n_pictures < 2:
-            raise ValueError(
-                "setting the threshold needs at least 2 different good pictures, got "
-                f"{n_pictures}; pass more, and about 20 if you can"
-            )
-        if n_pictures > len(bank.labels):
-            bank = bank._with_pictures(Examples().extended(waiting))
-        return bank
+        return bank._with_good(waiting) if waiting else bank
 
-    def _with_pictures(self, pictures: Examples) -> Self:
-        """Add the patches of new pictures, score all pictures, and thin the bank."""
-        n_positions = pictures.embeddings.shape[1:3].numel()
-        patches = pictures.embeddings.flatten(0, 2)
-        owners = pictures.owners.repeat_interleave(n_positions)
-        no_scores = patches.new_zeros(len(pictures.labels))
-        everything = replace(
-            super().extended([replace(pictures, embeddings=patches, owners=owners)]),
-            scores=torch.cat([self.scores.to(patches), no_scores]),
-            discounts=torch.cat([self.discounts.to(patches), no_scores]),
-            outlines=torch.cat([self.outlines.to(patches), _outline(pictures.embeddings)]),
+    def _append(self, batches: Sequence[Examples]) -> Self:
+        """List new pictures, whose scores are not known yet. Only good ones add patches."""
+        flat = []
+        sizes = []
+        outlines = []
+        for batch in batches:
+            n_patches = 0 if DEFECT in batch.labels else batch.embeddings.shape[1:4].numel()
+            patches = batch.embeddings.flatten(1, 3)[:, :n_patches].flatten(0, 1)
+            owners = batch.owners.repeat_interleave(n_patches)
+            flat.append(replace(batch, embeddings=patches, owners=owners))
+            sizes += [n_patches] * len(batch.labels)
+            outline = _outline(batch.embeddings.flatten(1, 2))
+            outlines.append(outline if n_patches > 0 else torch.zeros_like(outline))
+        new = {
+            "scores": patches.new_zeros(len(sizes)),
+            "discounts": patches.new_zeros(len(sizes)),
+            "sizes": owners.new_tensor(sizes),
+            "outlines": torch.cat(outlines),
+            "signatures": patches.new_zeros(len(sizes), 2, patches.shape[1]),
+        }
+        changes: dict[str, Any] = {
+            name: torch.cat([getattr(self, name).to(new[name]), new[name]]) for name in _PER_PICTURE
+        }
+        return replace(super().extended(flat), **changes)
+
+    def _with_defects(self, batch: Examples) -> Self:
+        if len(self.defects) + len(batch.labels) > MAX_DEFECTS:
+            raise ValueError(
+                f"a detector learns at most {MAX_DEFECTS} defects; pass fewer, or fit a classifier"
+            )
+        if not self.outlines[self.good].any(1).all():
+            raise ValueError(
+                "this detector's file does not describe its good pictures well enough to learn "
+                "defects; fit it again on the good pictures and the defects"
+            )
+        worst_tiles = []
+        for tiles in batch.embeddings:
+            scores, _ = score_tiles(self.measure_tiles(tiles.flatten(1, 2)))
+            worst_tiles.append(tiles[scores.argmax()])
+        new = torch.stack(worst_tiles)
+        return replace(
+            self._append([batch]), defect_tiles=torch.cat([self.defect_tiles.to(new), new])
         )
+
+    def _with_good(self, batches: Sequence[Examples]) -> Self:
+        """Add the patches of new pictures, score all pictures, and thin the bank."""
+        tile_size = batches[0].embeddings.shape[2:4].numel()
+        everything = self._append(batches)
         groups = everything.group_pictures()
-        counts = everything.owners.bincount().tolist()
-        whole = [owner for owner, count in enumerate(counts) if count == n_positions]
-        partial = [owner for owner, count in enumerate(counts) if 0 < count < n_positions]
-        group_numbers = groups[whole].unique(return_inverse=True)[1].tolist()
-        folds: list[list[int]] = [[] for _ in range(min(_N_FOLDS, len(set(group_numbers))))]
-        for owner, number in zip(whole, group_numbers, strict=True):
-            folds[number % _N_FOLDS].append(owner)
+        counts = everything.owners.bincount(minlength=len(groups)).tolist()
+        sizes = [size or tile_size for size in everything.sizes.tolist()]  # 0 means unknown.
+        whole = [owner for owner in everything.good if counts[owner] == sizes[owner]]
+        partial = [owner for owner in everything.good if 0 < counts[owner] < sizes[owner]]
+        folds = _deal_into_folds(whole, groups, draw_lots(everything.outlines))
+        if len(everything.good) == 1:
+            folds = []  # There is no other picture to score this one by.
         # The empty fold leaves no picture out, so it gives the final bank.
         bank, *fold_banks = everything._thin_without_each([[], *folds])
 
         scores = everything.scores.clone()
         discounts = everything.discounts.clone()
+        signatures = everything.signatures.clone()
         for fold, fold_bank in zip(folds, fold_banks, strict=True):
             for owner in fold:
-                patches = everything.embeddings[everything.owners == owner]
-                distances = fold_bank.measure_distances(patches, groups == groups[owner])
-                scores[owner], discounts[owner] = score_pictures(distances)
+                tiles = everything.embeddings[everything.owners == owner].unflatten(
+                    0, (-1, tile_size)
+                )
+                is_left_out = groups == groups[owner]
+                distances = fold_bank.measure_tiles(tiles, is_left_out)
+                tile_scores, tile_discounts = score_tiles(distances)
+                worst = tile_scores.argmax()
+                scores[owner] = tile_scores[worst]
+                discounts[owner] = tile_discounts[worst]
+                signatures[owner] = fold_bank.sign(tiles[worst], distances[worst], is_left_out)
         for owner in partial:
             # Only the most unusual patches of this picture are left, so it cannot be scored again.
             # But its score cannot exceed the distance of the worst of them, less its discount.
             patches = everything.embeddings[everything.owners == owner]
-            worst = bank.measure_distances(patches, groups == groups[owner]).max()
-            scores[owner] = torch.minimum(scores[owner], (worst - discounts[owner]).relu())
-        return replace(bank, scores=scores, discounts=discounts)
+            farthest = bank.measure_distances(patches, groups == groups[owner]).max()
+            scores[owner] = torch.minimum(scores[owner], (farthest - discounts[owner]).relu())
+        return replace(bank, scores=scores, discounts=discounts, signatures=signatures)
+
+    def measure_tiles(self, tiles: Tensor, is_left_out: Tensor | None = None) -> Tensor:
+        """Like :meth:`measure_distances` for ``(n, P, D)`` patches, but in little memory."""
+        parts = tiles.split(TILES_AT_ONCE)
+        return torch.cat([self.measure_distances(part, is_left_out) for part in parts])
+
+    def sign(self, tiles: Tensor, distances: Tensor, is_left_out: Tensor | None = None) -> Tensor:
+        """Map ``(*, P, D)`` patches with their distances to the ``(*, 2, D)`` signatures."""
+        worst_rows = _find_worst(distances).indices.unsqueeze(-1)
+        worst = tiles.gather(-2, worst_rows.expand(*worst_rows.shape[:-1], tiles.shape[-1]))
+        nearest = [
+            good[closeness.argmax(-1)] for _, good, closeness in self._compare(worst, is_left_out)
+        ]
+        differences = worst - torch.cat(nearest, -1)
+        return torch.stack([differences.mean(-2), tiles.mean(-2)], -2)
 
     def measure_distances(self, queries: Tensor, is_left_out: Tensor | None = None) -> Tensor:
         """Return the ``(*,)`` distances of ``(*, D)`` patches. A mask may leave pictures out."""
+        distances = [
+            squared_lengths(query) / 2 - self._average_two_pictures(closeness)
+            for query, _, closeness in self._compare(queries, is_left_out)
+        ]
+        logarithms = torch.stack(distances).clamp_min(_MIN_DISTANCE).log()
+        return logarithms.mean(0).exp()
+
+    def _compare(
+        self, queries: Tensor, is_left_out: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each depth, yield the queries, the good patches, and how close each pair is."""
         query_depths = queries.split(list(self.widths), -1)
         good_depths = self.embeddings.to(queries.dtype).split(list(self.widths), -1)
-        distances = []
         for query, good in zip(query_depths, good_depths, strict=True):
             # At length 1, one minus the cosine is half of the squared distance. The latter is also
             # right for a patch of zeros, which a ReLU can give.
@@ -187,9 +287,7 @@ class Bank(Examples):
                 offsets = offsets.masked_fill(is_left_out[self.owners], -torch.inf)
             with full_precision(query.device):
                 closeness = functional.linear(query, good, offsets)
-            distances.append(squared_lengths(query) / 2 - self._average_two_pictures(closeness))
-        logarithms = torch.stack(distances).clamp_min(_MIN_DISTANCE).log()
-        return logarithms.mean(0).exp()
+            yield query, good, closeness
 
     def _average_two_pictures(self, closeness: Tensor) -> Tensor:
         """Average the highest of ``(*, M)`` values with the highest one from another picture."""
@@ -209,13 +307,27 @@ class Bank(Examples):
         capacity = min(_MAX_PATCHES, _MAX_VALUES // self.embeddings.shape[1])
         if len(self.embeddings) <= capacity:
             return [self] * len(folds)
-        owners = self.owners.cpu()
-        is_allowed = torch.stack([~torch.isin(owners, owners.new_tensor(fold)) for fold in folds])
-        masks = choose_distinct(self.embeddings, capacity, is_allowed).to(self.embeddings.device)
-        return [
-            replace(self, embeddings=self.embeddings[mask], owners=self.owners[mask])
-            for mask in masks
-        ]
+        # The patches that were chosen before come first, and all of them stay candidates.
+        lots = draw_lots(self.embeddings)
+        lots[:capacity] = 0
+        rows = lots.argsort(stable=True)[:_MAX_CANDIDATES].sort().values
+        patches = self.embeddings[rows]
+        owners = self.owners[rows]
+        on_cpu = owners.cpu()
+        is_allowed = torch.stack([~torch.isin(on_cpu, on_cpu.new_tensor(fold)) for fold in folds])
+        masks = choose_distinct(patches, capacity, is_allowed).to(patches.device)
+        return [replace(self, embeddings=patches[mask], owners=owners[mask]) for mask in masks]
+
+
+def _deal_into_folds(pictures: list[int], groups: Tensor, lots: Tensor) -> list[list[int]]:
+    """Give near copies one fold. The order in which the pictures came makes no difference."""
+    folds: dict[int, list[int]] = {}
+    group_numbers: dict[int, int] = {}
+    group_of = groups.tolist()
+    for picture in sorted(pictures, key=lots.tolist().__getitem__):
+        number = group_numbers.setdefault(group_of[picture], len(group_numbers))
+        folds.setdefault(number % _N_FOLDS, []).append(picture)
+    return list(folds.values())
 
 
 def _outline(grids: Tensor) -> Tensor:
@@ -228,22 +340,6 @@ def _outline(grids: Tensor) -> Tensor:
     signs = torch.from_numpy(generator.choice([-1, 1], pooled.shape[1]))
     outlines = pooled.new_zeros(len(pooled), _OUTLINE_WIDTH).index_add(1, features, pooled * signs)
     return outlines.to(grids)
-
-
-class PatchScorer(Scorer):
-    """Gives each picture a score and a heat map, from the distances of its patches to the bank."""
-
-    examples: Bank
-
-    def score(self, embeddings: Tensor) -> dict[str, Tensor]:
-        """Map ``(B, h, w, D)`` patches to ``(B,)`` scores and ``(B, H, W)`` heat maps."""
-        distances = self.examples.measure_distances(embeddings)
-        scores, discounts = score_pictures(distances.flatten(1))
-        discounted = (distances - discounts[:, None, None]).relu()
-        assert self.examples.input_shape is not None
-        picture_size = self.examples.input_shape[1:]
-        maps = functional.interpolate(discounted[:, None], picture_size, mode="bilinear")
-        return {"scores": scores, "heatmaps": maps[:, 0]}
 
 
 def choose_distinct(patches: Tensor, n_kept: int, is_allowed: Tensor) -> Tensor:
@@ -269,7 +365,8 @@ def choose_distinct(patches: Tensor, n_kept: int, is_allowed: Tensor) -> Tensor:
     columns = points.T.contiguous()
 
     # A patch that is chosen or not allowed has the distance -inf, so that it is not chosen again.
-    to_chosen = torch.where(is_allowed, torch.inf, -torch.inf).to(points)
+    # The others start farther away than any patch is, and farthest if they are far from the mean.
+    to_chosen = torch.where(is_allowed, lengths + 4 * lengths.max() + 1, -torch.inf)
     for _ in range(n_kept):
         farthest = torch.from_numpy(to_chosen.numpy().argmax(1))  # NumPy's is faster.
         to_new = torch.addmm(lengths, points[farthest], columns, alpha=-2)

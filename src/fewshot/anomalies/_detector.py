@@ -1,33 +1,44 @@
 """The anomaly detector: an encoder, a bank of good patches, and a threshold."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 from typing_extensions import Self
 
 from fewshot._core import check_images
-from fewshot._data import Items
+from fewshot._data import Batch, Items, require_kind
 from fewshot._display import Table, tabulate_first
-from fewshot._fitted import FittedModel, Solution
-from fewshot._rules import DefectRule
-from fewshot._validation import PathLike, check_share, warn
-from fewshot.anomalies._bank import Bank, PatchScorer, align_depths
-from fewshot.anomalies._good_pictures import open_good_pictures
+from fewshot._fitted import FittedModel, Solution, Source, State
+from fewshot._media import IMAGES, Preprocess, tile_of
+from fewshot._rules import DefectRule, Inspection
+from fewshot._tiles import TILES_AT_ONCE, cut_tiles, join_heatmaps, stack_heatmaps
+from fewshot._validation import Label, PathLike, check_share, warn
+from fewshot.anomalies._bank import DEFECT, Bank, align_depths, score_tiles
+from fewshot.anomalies._good_pictures import MixedPictures, open_defects, open_good_pictures
 from fewshot.anomalies._report import Report, find_good_label, make_report
+from fewshot.anomalies._scorer import PatchScorer
+from fewshot.anomalies._threshold import MIN_SCORES_FOR_CURVE, estimate_threshold, mark_odd
 from fewshot.encoders import FeatureMaps, embed_grids
 
+_State = State[Bank, PatchScorer, DefectRule]
 DEFAULT_FALSE_ALARMS = 0.05
-
 # The earliest of a pretrained model's four depths is left out, because it makes the scores worse.
 _N_DEPTHS = 3
-# A good picture is a suspect if its score is this many standard deviations above the median.
-_SUSPECT_DEVIATIONS = 2.5
-_MEDIAN_DEVIATIONS_PER_STANDARD = 1.4826  # This holds for a normal distribution.
 _MIN_PICTURES_FOR_SUSPECTS = 4
+# A single picture is compared with changed copies. Each has a turn in degrees, a zoom, and a factor
+# on the contrast.
+_CHANGES = ((4, 1.0, 0.85), (-4, 1.0, 1.15), (2, 0.95, 1.0), (-2, 1.05, 1.0))
+_PARTS_OVER_COPIES = 2.0  # Another part scores higher than a copy. This is from validation data.
 
 
 class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
@@ -74,71 +85,157 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         """The score above which a picture fails.
 
         Each good picture is scored by the patches of the others. The threshold is the value that
-        the share ``false_alarms`` of these scores exceed, or the highest score if they are too few.
+        the share ``false_alarms`` of such scores should exceed. One or two odd pictures do not
+        count.
         """
         return self.rule.threshold
 
     # Learning.
 
     def add(  # type: ignore[override]
-        self, good: object, *, false_alarms: float | None = None, progress: bool = False
+        self,
+        good: object = None,
+        *,
+        defects: object = None,
+        false_alarms: float | None = None,
+        progress: bool = False,
     ) -> Self:
-        """Learn more good pictures, and set the threshold again. If that fails, nothing changes.
+        """Learn more good pictures or defects, and set the threshold again.
 
         A picture that the detector already has counts only once. By default, ``false_alarms`` stays
-        what it was.
+        what it was. If adding fails, nothing changes.
+        """
+        share = self.false_alarms if false_alarms is None else false_alarms
+        check_share("false_alarms", share, DEFAULT_FALSE_ALARMS)
+        defect_items = None if defects is None else open_defects(defects, self._kind)
+        with self._changing():
+            bank = self.examples
+            if good is not None or defects is None:
+                bank = self._add_good(bank, open_good_pictures(good, self._kind), progress)
+            if defect_items is not None:
+                if len(bank.good) < 2:
+                    raise ValueError("learning defects needs at least 2 good pictures; pass more")
+                bank = self._add_new(bank, defect_items, DEFECT, False, progress)
+            self._learn_anew(bank, share)
+        _warn_of_few_parts(len(bank.good), bank.count_parts(), share)
+        return self
+
+    def _add_good(self, known: Bank, items: Items, progress: bool) -> Bank:
+        bank = self._add_new(known, items, (), False, progress)
+        if len(bank.labels) != 1 or known.labels:
+            return bank
+        batches = self._load(items).batches(self._find_device())
+        copies = _make_changed_copies(next(batches).inputs[:1])
+        ((_, embeddings, _),) = self.embed_all(bank, self._load(copies, len(copies)))
+        scores, _ = score_tiles(bank.measure_tiles(embeddings.flatten(0, 1).flatten(1, 2)))
+        return replace(bank, scores=_PARTS_OVER_COPIES * scores.amax(0, keepdim=True))
+
+    def _learn_anew(self, bank: Bank, false_alarms: float) -> None:
+        """Learn from changed pictures, by which the scores of any checked ones no longer hold."""
+        if bank.checked_good and bank.sources != self.examples.sources:
+            warn(
+                "the threshold is now set from the good pictures again, and not from the checked "
+                "ones; run fewshot calibrate to use those"
+            )
+            bank = replace(bank, checked_good=(), checked_defects=())
+        earlier_share = self._false_alarms
+        self._false_alarms = float(false_alarms)
+        try:
+            self._learn(bank, None)
+        except BaseException:
+            self._false_alarms = earlier_share
+            raise
+
+    def remove(self, examples: PathLike | Sequence[PathLike]) -> Self:
+        """Forget good pictures or known defects, as :func:`fewshot.fitting.remove` does.
+
+        A good picture's patches have displaced those of other pictures. So if one is removed, the
+        files of the other pictures are read again.
+        """
+        given = [examples] if isinstance(examples, str | os.PathLike) else examples
+        with self._changing():
+            known = self.get_state().examples
+            positions = known.find(given, require_kind(self._kind))
+            bank = known.without(positions)
+            if len(bank.good) < (2 if bank.defects else 1):
+                raise ValueError("removing these would leave too few good pictures; fit again")
+            if not positions.isdisjoint(known.good):
+                bank = self._read_again(bank)
+            self._learn_anew(bank, self.false_alarms)
+        return self
+
+    def _read_again(self, stale: Bank) -> Bank:
+        good, defects = (
+            Items([_find_file(stale.sources[position]) for position in positions], self._kind)
+            for positions in (stale.good, stale.defects)
+        )
+        bank = self._add_good(self._start_examples(), good, progress=False)
+        if stale.defects:
+            bank = self._add_new(bank, defects, DEFECT, False, False)
+        return replace(bank, checked_good=stale.checked_good)
+
+    def calibrate(
+        self,
+        inputs: object,
+        labels: object = None,
+        *,
+        false_alarms: float | None = None,
+        progress: bool = False,
+    ) -> Self:
+        """Set the threshold from checked pictures, without adding them.
+
+        ``inputs`` are good pictures that the detector has not seen, or else labelled pictures as
+        for :meth:`report`. The threshold holds until the detector's own pictures change.
         """
         share = self.false_alarms if false_alarms is None else false_alarms
         check_share("false_alarms", share, DEFAULT_FALSE_ALARMS)
         with self._changing():
-            bank = self._add_new(good, None, relabel=False, progress=progress)
-            self._false_alarms = float(share)
-            self._learn(bank, None)
-        n_groups = len(bank.group_pictures().unique())
-        if n_groups < len(bank.labels):
-            warn(
-                f"the {len(bank.labels)} good pictures form {n_groups} groups of near copies, so "
-                f"the threshold is set as for {n_groups} different parts; if the groups are "
-                "variants of the product, fit one detector for each variant"
-            )
-        n_needed = math.ceil(round(1 / share - 1, 6))
-        if len(bank.labels) < n_needed:
-            warn(
-                f"{len(bank.labels)} good pictures can only place a threshold that gives about "
-                f"{_percent(_lowest_false_alarms(bank))} of false alarms; {n_needed} are needed "
-                f"for {100 * share:g}%"
+            state = self.get_state()
+            items, good_label = self._open_checked(state.examples, inputs, labels)
+            results = [
+                (label, each.score)
+                for label, each in self._test(state, state.rule, items, progress)
+            ]
+            good = [score for label, score in results if label == good_label]
+            if len(good) < MIN_SCORES_FOR_CURVE:
+                raise ValueError(
+                    f"calibrating needs at least {MIN_SCORES_FOR_CURVE} good pictures that the "
+                    f"detector has not seen, got {len(good)}; check more"
+                )
+            defects = [score for label, score in results if label != good_label]
+            self._learn_anew(
+                replace(state.examples, checked_good=good, checked_defects=defects), share
             )
         return self
 
-    def remove(self, examples: PathLike | Sequence[PathLike]) -> Self:
-        """Refuse, because a picture's patches have displaced those of other pictures.
+    def _open_checked(self, known: Bank, inputs: object, labels: object) -> tuple[Items, object]:
+        """Return pictures with their labels, and the label of the good ones."""
+        if labels is None:
+            with suppress(MixedPictures):
+                return self._open_examples(known, open_good_pictures(inputs, self._kind), ()), ()
+        return self._open_test(known, inputs, labels)
 
-        :meta private:
-        """
-        raise TypeError(
-            "a detector cannot forget a picture; put the good pictures that you want to keep in "
-            "one folder, and fit it again (--anomalies --overwrite)"
-        )
+    def _open_test(self, known: Bank, inputs: object, labels: object) -> tuple[Items, Label]:
+        items = self._open_labelled(known, inputs, labels)
+        if items.labels is None:
+            raise TypeError("labels is missing; pass one label for each picture of the DataLoader")
+        return items, find_good_label(items.labels)
 
     def suspects(self) -> list[tuple[str | int, float]]:
         """List the good pictures that look defective, the worst first, each with its score.
 
-        A picture is named by its path, or else by its position among the good pictures. It is a
-        suspect if it scores far higher than most good pictures do. A defect among the good pictures
-        raises the threshold, and lets similar defects pass.
+        A picture is named by its path, or else by its position among the pictures. It is a suspect
+        if it scores far higher than most good pictures do. A defect among the good pictures lets
+        similar defects pass.
         """
-        bank = self.get_state().examples
-        scores = np.array(bank.scores.tolist())
+        state = self.get_state()
+        bank = state.examples
+        scores, _ = state.scorer.score_left_out()
         if len(scores) < _MIN_PICTURES_FOR_SUSPECTS:
             return []
-        # Medians are used, because the suspects themselves would inflate a mean and its spread.
-        median = np.median(scores)
-        deviation = _MEDIAN_DEVIATIONS_PER_STANDARD * np.median(np.abs(scores - median))
-        limit = median + _SUSPECT_DEVIATIONS * deviation
+        odd = compress(zip(scores, bank.good, strict=True), mark_odd(np.array(scores)))
         return [
-            (bank.name_at(position) or position, float(scores[position]))
-            for position in np.argsort(-scores, kind="stable").tolist()
-            if scores[position] > limit
+            (bank.name_at(position) or position, score) for score, position in sorted(odd)[::-1]
         ]
 
     # Predicting.
@@ -147,7 +244,11 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         """Return the ``(B,)`` scores and ``(B, H, W)`` heat maps of ``(B, C, H, W)`` images."""
         state = self.get_state()
         outputs = self.measure(state, self.embed_batch(state.examples, images))
-        return outputs["scores"], outputs["heatmaps"]
+        maps = outputs["heatmaps"]
+        if maps.shape[1] != images.shape[2]:
+            joined = [_join(each, images) for each in maps.numpy(force=True)]
+            maps = torch.from_numpy(np.stack(joined)).to(maps)
+        return outputs["scores"], maps
 
     def predict(self, inputs: object, *, progress: bool = False) -> Tensor:
         """Return ``(B,)`` booleans, which are true for the pictures with a defect."""
@@ -161,11 +262,30 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
     def heatmaps(self, inputs: object, *, progress: bool = False) -> Tensor:
         """Return ``(B, H, W)`` maps of how unusual each place is, in the unit of the scores.
 
-        A map has the size of the encoder's input, and covers the whole upright picture. Stretch it
-        to the picture's shape, as :func:`draw_heatmap` does.
+        A map covers the whole upright picture. All maps have the size to which the first picture is
+        scaled. Stretch a map to its picture's shape, as :func:`draw_heatmap` does.
         """
+        state = self.get_state()
         loader = self._load(inputs, progress=progress)
-        return self._measure_all(self.get_state(), loader, "heatmaps")
+        loader.check_order()
+        maps = []
+        for batch, embeddings, _ in self.embed_all(state.examples, loader):
+            outputs = self._measure_for_rule(state, embeddings)
+            maps += [_join(each, batch.inputs) for each in outputs["heatmaps"]]
+        if not maps:
+            return self.measure(state, state.examples.embed_nothing())["heatmaps"]
+        return torch.from_numpy(stack_heatmaps(maps)).to(self._find_device())
+
+    def _answer_batch(
+        self,
+        state: _State,
+        rule: DefectRule,
+        batch: Batch,
+        embeddings: Tensor,
+        names: Sequence[str | None],
+    ) -> list[Inspection]:
+        answers = super()._answer_batch(state, rule, batch, embeddings, names)
+        return [replace(each, heatmap=_join(each.heatmap, batch.inputs)) for each in answers]
 
     def report(self, inputs: object, labels: object = None, *, progress: bool = False) -> Report:
         """Test the detector on labelled pictures of good parts and of defects.
@@ -174,23 +294,32 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         label names a kind of defect.
 
         ``inputs`` may be a folder with a subfolder for each label, or a table. Otherwise, pass one
-        of the ``labels`` for each picture.
+        of the ``labels`` for each picture. In MVTec's layout, the masks give the pixel AUROC.
         """
         state = self.get_state()
-        items = self._open_labelled(state.examples, inputs, labels)
-        if items.labels is None:
-            raise TypeError("labels is missing; pass one label for each picture of the DataLoader")
-        good_label = find_good_label(items.labels)
+        items, good_label = self._open_test(state.examples, inputs, labels)
         results = self._test(state, state.rule, items, progress)
         return make_report(results, good_label, state.rule.threshold)
 
     # The parts that FittedModel asks for.
 
     def embed_layers(self, inputs: Any, n_items: int | None) -> list[Tensor]:
-        return align_depths(embed_grids(self.encoder, inputs)[-_N_DEPTHS:])
+        """Return the ``(B, n, h, w, width)`` patches of the pictures' tiles, for each depth.
+
+        :meta private:
+        """
+        side = tile_of(self.preprocess)
+        tiles = [inputs] if side is None else cut_tiles(inputs, side)
+        parts = []
+        for start in range(0, len(tiles), TILES_AT_ONCE):
+            some = tiles[start : start + TILES_AT_ONCE]
+            grids = embed_grids(self.encoder, torch.stack(some, 1).flatten(0, 1))
+            depths = align_depths(grids[-_N_DEPTHS:])
+            parts.append([depth.unflatten(0, (inputs.shape[0], len(some))) for depth in depths])
+        return [torch.cat(depth, 1) for depth in zip(*parts, strict=True)]
 
     def solve(self, examples: Bank) -> PatchScorer:
-        return PatchScorer(examples, {})
+        return PatchScorer.solve(examples)
 
     def _build_scorer(self, examples: Bank, solution: Solution) -> PatchScorer:
         return PatchScorer(examples, solution)
@@ -198,37 +327,55 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
     def _make_rule(
         self, examples: Bank, scorer: PatchScorer, earlier: DefectRule | None
     ) -> DefectRule:
-        # The "weibull" method puts the k-th smallest of n scores at the share k / (n + 1).
-        scores = examples.scores.tolist()
-        return DefectRule(float(np.quantile(scores, 1 - self.false_alarms, method="weibull")))
+        good, defects = scorer.score_left_out()
+        n_parts = examples.count_parts()
+        if examples.checked_good:
+            good = list(examples.checked_good)
+            defects += examples.checked_defects
+            n_parts = len(good)
+        threshold = estimate_threshold(good, self.false_alarms, n_parts, defects)
+        return DefectRule(threshold, self.false_alarms)
 
     def summarize(self) -> list[str | Table]:
         bank = self.examples
-        lowest = _lowest_false_alarms(bank)
+        known = f"{len(bank.good)} good pictures"
+        if bank.defects:
+            known += f" and {len(bank.defects)} defects"
         return [
-            f"The detector knows {len(bank.labels)} good pictures. "
-            f"A picture fails if its score is above {self.threshold:.3f}.",
-            f"Expect about {_percent(max(self.false_alarms, lowest))} of new good pictures to "
-            f"fail. The lowest rate of false alarms that {len(bank.labels)} pictures can support "
-            f"is {_percent(lowest)}.",
+            f"The detector knows {known}. A picture fails if its score is above "
+            f"{self.threshold:.3f}.",
+            _describe_false_alarms(len(bank.checked_good) or bank.count_parts(), self.false_alarms),
             *tabulate_first(
-                "Check these good pictures, because they look defective. If one has a defect, fit "
-                "again on all the others, with --overwrite",
+                "Check these good pictures, because they look defective. If one has a defect, take "
+                "it out with --remove",
                 ["picture", "score"],
                 [[name, f"{score:.3f}"] for name, score in self.suspects()],
             ),
         ]
 
-    def _open_examples(self, known: Bank, source: object, labels: object) -> Items:
-        items = open_good_pictures(source, self._kind)
-        return items if items.count is None else replace(items, labels=[()] * items.count)
+    def _start_examples(self) -> Bank:
+        preprocess = self.preprocess
+        if not isinstance(preprocess, Preprocess) or preprocess.tile is None:
+            return Bank()
+        return Bank(input_shape=[preprocess.channels, preprocess.tile, preprocess.tile])
+
+    def _open_examples(self, known: Bank, source: Any, labels: object) -> Items:
+        """Give opened pictures the one label that ``labels`` is here."""
+        return source if source.count is None else replace(source, labels=[labels] * source.count)
 
     def _check_inputs(self, known: Bank, inputs: Any) -> None:
         check_images(inputs, None)
-        if known.input_shape not in (None, list(inputs.shape[1:])):
+        preprocess = self.preprocess
+        expected = f"shape {known.input_shape}"
+        fits = known.input_shape in (None, list(inputs.shape[1:]))
+        if isinstance(preprocess, Preprocess) and preprocess.tile is not None:
+            expected = f"a shorter side of {preprocess.size}"
+            is_one_tile = list(inputs.shape[2:]) == [preprocess.tile] * 2  # as in an export
+            fits = is_one_tile or min(inputs.shape[2:]) == preprocess.size
+        if not fits:
             raise ValueError(
                 f"the pictures have shape {list(inputs.shape[1:])}, but the good pictures had "
-                f"{known.input_shape}, so their scores cannot be compared; resize them"
+                f"{expected}, so their scores cannot be compared; resize them"
             )
 
     def _describe_settings(self) -> dict[str, Any]:
@@ -238,9 +385,76 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         self._false_alarms = settings["false_alarms"]
 
 
-def _lowest_false_alarms(bank: Bank) -> float:
-    """Return the chance that a new good picture scores higher than all of the known ones."""
-    return 1 / (len(bank.labels) + 1)
+def _join(maps: Any, pictures: Any) -> NDArray[np.float32]:
+    """Turn the maps of a picture's tiles, which lie below each other, into the picture's map."""
+    height, width = pictures.shape[2:]
+    side = maps.shape[1]
+    if len(maps) == height:  # Tiles overlap, so the maps of several would be higher than this.
+        return maps.astype(np.float32)
+    return join_heatmaps(maps.reshape(-1, side, side), (height, width))
+
+
+def _make_changed_copies(picture: Tensor) -> Tensor:
+    """Map a ``(1, C, H, W)`` picture to copies that differ as two photos of one part might."""
+    height, width = picture.shape[2:]
+    copies = []
+    for degrees, zoom, contrast in _CHANGES:
+        # A long picture is turned less, so that its ends move no farther than those of a square.
+        angle = math.radians(degrees) * min(height, width) / max(height, width)
+        cos = zoom * math.cos(angle)
+        sin = zoom * math.sin(angle)
+        matrix = picture.new_tensor(
+            [[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]]
+        )
+        grid = functional.affine_grid(matrix, list(picture.shape), align_corners=False)
+        moved = functional.grid_sample(
+            picture, grid, padding_mode="reflection", align_corners=False
+        )
+        copies.append(torch.lerp(moved.mean(), moved, contrast))
+    return torch.cat(copies)
+
+
+def _find_file(source: Source | None) -> str:
+    """Return the path of a picture that the detector has learned, if that file is unchanged."""
+    name = None if source is None else source.name
+    if source is not None and name is not None and os.path.isfile(name):
+        is_unchanged = source.digest in (None, Source.of(name, IMAGES).digest)
+        if is_unchanged:
+            return name
+    raise ValueError(
+        "to forget a good picture, the detector reads the others again, but "
+        f"{name or 'one of them'} is not a known file with the content that it had; put it back "
+        "or remove it too, and keep the list of examples beside the model file"
+    )
+
+
+def _warn_of_few_parts(n_pictures: int, n_parts: int, false_alarms: float) -> None:
+    if n_parts < n_pictures:
+        warn(
+            f"the {n_pictures} good pictures form {n_parts} groups of near copies, so the "
+            f"threshold is set as for {n_parts} different parts; if the groups are variants of the "
+            "product, fit one detector for each variant"
+        )
+    if n_parts == 1:
+        warn("one good picture can only place a threshold that is rough; add more, or calibrate")
+    elif n_parts < MIN_SCORES_FOR_CURVE and false_alarms < 1 / (n_parts + 1):
+        warn(
+            f"{n_parts} good pictures can only place a threshold that gives about "
+            f"{_percent(1 / (n_parts + 1))} of false alarms; {MIN_SCORES_FOR_CURVE} are needed for "
+            f"{_percent(false_alarms)}"
+        )
+
+
+def _describe_false_alarms(n_parts: int, false_alarms: float) -> str:
+    if n_parts == 1:
+        return "The threshold is rough, because it comes from changed copies of the one picture."
+    lowest_seen = 1 / (n_parts + 1)
+    if n_parts < MIN_SCORES_FOR_CURVE:
+        false_alarms = max(false_alarms, lowest_seen)
+    line = f"Expect about {_percent(false_alarms)} of new good pictures to fail."
+    if false_alarms < lowest_seen:
+        line += f" That is an estimate, as {n_parts} pictures cannot show so low a rate."
+    return line
 
 
 def _percent(share: float) -> str:

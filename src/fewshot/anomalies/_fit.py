@@ -14,12 +14,13 @@ from fewshot.fitting import adapt_preprocess, load_given_encoder, with_contract
 
 _DEFAULT_ENCODER = "facebook/dinov2-small"
 _MIN_IMAGE_SIZE = 32
-_MAX_IMAGE_SIZE = 1024
+_MAX_IMAGE_SIZE = 2048
 
 
 def fit(
     good: object,
     *,
+    defects: object = None,
     false_alarms: float = DEFAULT_FALSE_ALARMS,
     encoder: nn.Module | PathLike | None = None,
     device: Device = None,
@@ -28,21 +29,22 @@ def fit(
 ) -> AnomalyDetector:
     """Make a detector of defects from pictures of good parts.
 
-    Pictures are read whole, with no crop. A picture that is given twice counts once.
+    Pictures are read whole, and keep their proportions. A picture that is given twice counts once.
 
     Args:
-        good: A folder, a table, a data set, or a list of files or Pillow images. At least two
-            pictures are needed. If a folder holds splits, its training split is used.
-        false_alarms: The share of good pictures that may fail. With n pictures, the lowest share
-            that can be reached is about 1 / (n + 1). Asking for less gives a warning.
+        good: A folder, a table, a data set, or a list of files or Pillow images. If a folder holds
+            splits, its training split is used. With only one picture, the threshold is rough.
+        defects: A few pictures of defects, in any of those forms. They need no masks.
+        false_alarms: The share of good pictures that may fail. With fewer than five pictures, the
+            lowest share that can be reached is 1 / (n + 1).
         encoder: A module that :class:`fewshot.encoders.FeatureMaps` accepts, or anything that
             :func:`fewshot.encoders.load_encoder` accepts. The default is ``facebook/dinov2-small``.
         device: Where to compute. By default, a module stays on its device, and an encoder that is
             loaded by name uses CUDA if that is available.
         progress: Whether to show a progress bar on stderr.
-        image_size: The side of the square to which each picture is scaled, from 32 to 1,024
-            pixels. The default is the encoder's own size. A larger size shows smaller defects, but
-            takes longer. The encoder must accept pictures of that size.
+        image_size: The length to which the shorter side of each picture is scaled, from 32 to 2,048
+            pixels. The default is the encoder's own size. A larger picture is cut into overlapping
+            tiles of that size. A larger size shows smaller defects, but takes longer.
 
     Example:
         >>> from fewshot import anomalies
@@ -73,7 +75,7 @@ def fit(
         items = open_good_pictures(good, kind)
     module = _read_whole_pictures(module, items, image_size)
     detector = AnomalyDetector(module, false_alarms=false_alarms)
-    return detector.to(device).add(items, progress=progress).eval()
+    return detector.to(device).add(items, defects=defects, progress=progress).eval()
 
 
 def _check_image_size(image_size: int) -> None:
@@ -99,4 +101,6 @@ def _read_whole_pictures(encoder: nn.Module, items: Items, image_size: int | Non
         return adapted
     size = preprocess.size if image_size is None else int(image_size)
     whole = replace(preprocess, size=size, resize=None, keep_aspect=False, frame_ink=False)
+    if not are_tensors:
+        whole = replace(whole, tile=min(size, preprocess.size))
     return with_contract(adapted, preprocess=whole)

@@ -22,6 +22,31 @@ _FLAGS = ({"0", "1"}, {"true", "false"}, {"yes", "no"})
 _VERDICT_COLUMNS = ("label", "result", "class", "status")
 
 
+class MixedPictures(ValueError):
+    """The labels or the folders of some pictures show that not all of them are good."""
+
+
+def open_defects(defects: object, kind: Kind | None) -> Items:
+    """Open any source of pictures that all show a defect, of whichever kind."""
+    items = open_items(defects, kind)
+    if items.count is None:
+        raise TypeError("the defects cannot be a DataLoader; pass its data set instead")
+    if items.names is None:
+        return items
+    if isinstance(defects, str | os.PathLike):
+        root = Path(defects).expanduser()
+        folders = {Path(name).parent for name in items.names} - {root} if root.is_dir() else set()
+        labels = {folder.name for folder in folders}
+        for row in [] if root.is_dir() else rows_in([defects], IMAGES):
+            labels.update(
+                cell for name, cell in row.cells.items() if name.casefold() in _VERDICT_COLUMNS
+            )
+        for label in filter(read_verdict, sorted(labels)):
+            raise ValueError(f"{root} also has pictures labelled {label!r}; pass only the defects")
+        refuse_masks(root, [items.names])
+    return Items(items.names, kind)
+
+
 def open_good_pictures(good: object, kind: Kind | None) -> Items:
     """Open any source of pictures without labels. Of a folder of splits, use the training split."""
     if isinstance(good, Items):
@@ -29,7 +54,7 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
     if kind is None or not isinstance(good, str | os.PathLike):
         items = open_items(good, kind)
         if problem := _describe_mixture(_list_labels(items.data)):
-            raise ValueError(
+            raise MixedPictures(
                 f"the labels of these pictures include {problem}, but a detector takes every "
                 "picture for a good one; pass only the good pictures"
             )
@@ -40,7 +65,7 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
     for column in {name for row in rows for name in row.cells}:
         labels = {row.cells.get(column, "") for row in rows} - {""}
         if column.casefold() in _VERDICT_COLUMNS and (problem := _describe_mixture(labels)):
-            raise ValueError(
+            raise MixedPictures(
                 f"the column {column!r} of {os.fspath(good)} has {problem}, but a detector takes "
                 "every picture for a good one; delete the rows of the defects, or delete that "
                 "column if all the pictures are good"
@@ -85,7 +110,7 @@ def _check_subfolders(root: Path, pictures: list[str]) -> None:
         if problem := _describe_mixture(names):
             good = [folder / name for name in sorted(names) if read_verdict(name)]
             advice = good[0] if good else "a folder that holds only good pictures"
-            raise ValueError(
+            raise MixedPictures(
                 f"the folders in {folder} include {problem}, but a detector takes every picture "
                 f"for a good one; pass {advice}"
             )

@@ -11,6 +11,7 @@ from fewshot._media import Kind
 from fewshot._rules import Inspection
 from fewshot._validation import Label
 from fewshot.anomalies._good_pictures import read_verdict
+from fewshot.anomalies._masks import PixelCounter
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Report:
         missed: The name, label and score of each defect that passed, the lowest score first.
         false_alarm_pictures: The name and score of each good picture that failed, the highest
             score first.
+        pixel_auroc: The AUROC of the heat maps over all pixels, if the defects have masks.
     """
 
     auroc: float | None
@@ -38,6 +40,7 @@ class Report:
     counts: dict[Label, int]
     missed: list[tuple[str | int, Label, float]]
     false_alarm_pictures: list[tuple[str | int, float]]
+    pixel_auroc: float | None = None
 
     def show(self, kind: Kind) -> Scorecard:
         """Return the report in the forms that ``fewshot evaluate`` prints.
@@ -79,10 +82,11 @@ class Report:
         )
         if self.auroc is None:
             return f"There are no defects to catch, and there are {false_alarms}"
+        of_pixels = "" if self.pixel_auroc is None else f", pixel AUROC {self.pixel_auroc:.1%}"
         n_defects = sum(defect_counts)
         n_caught = n_defects - len(self.missed)
         return (
-            f"AUROC {self.auroc:.1%}. Caught {n_caught} of {n_defects} defects "
+            f"AUROC {self.auroc:.1%}{of_pixels}. Caught {n_caught} of {n_defects} defects "
             f"({n_caught / n_defects:.1%}), with {false_alarms}"
         )
 
@@ -105,10 +109,11 @@ def make_report(
     results: Iterable[tuple[Label, Inspection]], good_label: Label, threshold: float
 ) -> Report:
     """Compare the scores of some pictures with their labels."""
-    pictures: list[tuple[str | int, Label, float]] = [
-        (answer.path or position, label, answer.score or 0.0)
-        for position, (label, answer) in enumerate(results)
-    ]
+    pictures: list[tuple[str | int, Label, float]] = []
+    pixels = PixelCounter()
+    for position, (label, answer) in enumerate(results):
+        pictures.append((answer.path or position, label, answer.score or 0.0))
+        pixels.count(answer, is_good=label == good_label)
     pictures.sort(key=lambda picture: picture[2])
     good = [(name, score) for name, label, score in pictures if label == good_label]
     defects = [(name, label, score) for name, label, score in pictures if label != good_label]
@@ -124,6 +129,7 @@ def make_report(
         counts={good_label: len(good)} | {label: n_defects[label] for label in defect_labels},
         missed=[(name, label, score) for name, label, score in defects if score <= threshold],
         false_alarm_pictures=false_alarms,
+        pixel_auroc=pixels.measure_auroc(),
     )
 
 

@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from fewshot import encoders
 from fewshot._core import are_same_embedding, at_least_float32, check_scale, encode, l2_normalize
-from fewshot._data import CollateFn, Items, LabelReader, Loader, plain_labels
+from fewshot._data import Batch, CollateFn, Items, LabelReader, Loader, plain_labels
 from fewshot._display import Table
 from fewshot._fitted import Examples, FittedModel, Solution, State
 from fewshot._media import TEXTS, is_unreadable_text
@@ -220,7 +220,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             wanted = replace(earlier_rule or ClassRule([], None), keep=self._choose_keep(keep))
             learned = self.examples
             if examples is not None or not classes:
-                learned = self._add_new(examples, labels, relabel, progress)
+                learned = self._add_new(learned, examples, labels, relabel, progress)
             if classes:
                 learned = self._find_widths(learned).with_names(classes)
             self._learn(learned, wanted)
@@ -454,10 +454,15 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         return self._answer_all(state, rule, inputs, progress, batch_size, collate_fn)
 
     def _answer_batch(
-        self, state: _State, rule: ClassRule, embeddings: Tensor, names: Sequence[str | None]
+        self,
+        state: _State,
+        rule: ClassRule,
+        batch: Batch,
+        embeddings: Tensor,
+        names: Sequence[str | None],
     ) -> list[Answer]:
         """Also name the nearest example of each input's nearest class."""
-        answers = super()._answer_batch(state, rule, embeddings, names)
+        answers = super()._answer_batch(state, rule, batch, embeddings, names)
         examples = state.examples
         if not answers or not any(examples.sources):
             return answers

@@ -159,7 +159,9 @@ def _test_model(arguments: Namespace) -> None:
             "or with a folder that has one subfolder per class"
         )
     splits = splits_in(Path(arguments.data).expanduser())
-    if splits is not None:
+    if splits is not None and not model.needs_labels:  # This is a product in MVTec's layout.
+        arguments.data = str(splits.held_out[-1])
+    elif splits is not None:
         raise ValueError(
             f"{arguments.data} holds splits, not classes; pass one of the splits as --data, "
             f"such as {splits.held_out[-1]}"

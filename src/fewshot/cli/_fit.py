@@ -34,7 +34,7 @@ from fewshot.cli._terminal import print_report, printable
 
 # These flags are passed on to the function that makes or changes a model, if it takes them.
 _FLAGS_FOR_MAKING = ("encoder", "head", "tune", "balanced", "image_size", "media")
-_FLAGS_FOR_BOTH = ("keep", "false_alarms", "relabel", "classes")
+_FLAGS_FOR_BOTH = ("keep", "false_alarms", "relabel", "classes", "defects")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -99,8 +99,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--image-size",
         type=parse_count,
         metavar="PIXELS",
-        help="The side of the square to which a detector of defects scales each picture. The "
-        "default is the encoder's own size. A larger size shows smaller defects, but takes longer.",
+        help="The length to which a detector of defects scales the shorter side of each picture. "
+        "The default is the encoder's own size. A larger size shows smaller defects, but takes "
+        "longer.",
+    )
+    parser.add_argument(
+        "--defects",
+        metavar="PICTURES",
+        help="A folder or a table with a few pictures of defects, for a detector to learn from.",
     )
     parser.add_argument(
         "--add", action="store_true", help="Add the examples to the existing model in --out."
@@ -285,9 +291,12 @@ def _check_flags(arguments: Namespace) -> None:
             "fit does not write ONNX files; give --out a name that ends in .pt, "
             "and then run fewshot export"
         )
-    if arguments.remove and arguments.classes:
-        raise ValueError("--remove takes examples; to drop a class that has none, fit again")
-    if arguments.examples is None and not arguments.classes:
+    if arguments.remove and (arguments.classes or arguments.defects or arguments.false_alarms):
+        raise ValueError(
+            "--remove takes only EXAMPLES; leave out the other flags that change a model"
+        )
+    adds_defects = arguments.add and arguments.defects
+    if arguments.examples is None and not arguments.classes and not adds_defects:
         raise ValueError("there is nothing to learn from; pass EXAMPLES, or names with --class")
     if arguments.relabel and not arguments.add:
         raise ValueError("--relabel changes the labels in an existing model, so it needs --add")

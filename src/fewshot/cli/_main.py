@@ -24,7 +24,7 @@ _SUMMARIES = {
     "predict": "Classify images, texts or sounds, or find defects.",
     "suggest": "Print a table of the items that are most worth labelling.",
     "info": "Print the kind, the encoder, the classes and the thresholds of a model.",
-    "calibrate": "Make predict --reject give only answers that are sure enough.",
+    "calibrate": "Set a classifier's precision or a detector's threshold from checked inputs.",
     "export": "Write a model as an ONNX file, which can be used without torch.",
     "recipes": "List the built-in recipes, or print one of them.",
 }

@@ -259,6 +259,7 @@ def add(
     classes: Sequence[str] | None = None,
     keep: float | None = None,
     relabel: bool = False,
+    defects: object = None,
     progress: bool = False,
 ) -> _Model:
     """Add examples to a classifier in place and calibrate it again, as ``fewshot fit --add`` does.
@@ -268,10 +269,11 @@ def add(
     gets the new label instead. For a :class:`MultiLabelClassifier`, the new labels
     then replace all of the old ones.
 
-    By default, ``keep`` stays what it was. The other arguments are those of :func:`fit`. If adding
-    fails, the classifier is unchanged.
+    By default, ``keep`` stays what it was. ``defects`` are for a detector. The other arguments are
+    those of :func:`fit`. If adding fails, the classifier is unchanged.
     """
     options = {"labels": labels, "classes": classes, "keep": keep, "relabel": relabel or None}
+    options["defects"] = defects
     given = select_options(_check_is_model(classifier).add, classifier.rule_type.kind, options)
     classifier.add(examples, progress=progress, **given)
     return classifier
@@ -281,7 +283,8 @@ def remove(classifier: _Model, examples: PathLike | Sequence[PathLike]) -> _Mode
     """Remove examples in place and calibrate again, as ``fewshot fit --remove`` does.
 
     Args:
-        classifier: A classifier that was fitted on files or texts.
+        classifier: A model that was fitted on files or texts. A detector of defects reads its other
+            pictures again.
         examples: Files, folders, tables or texts. An example is recognised by its content. If its
             file is gone, it is recognised by the path that it had. A folder that examples came
             from stands for exactly those examples.
