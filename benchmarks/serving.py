@@ -13,13 +13,16 @@ from measure import compare
 from PIL import Image
 
 import fewshot
+from fewshot import runtime
 from fewshot.export import to_onnx
 
-MODEL, N_PHOTOS = "facebook/dinov2-small", 48
+SIGLIP = "google/siglip2-base-patch16-224"
+DINOV2 = "facebook/dinov2-small"
+N_PHOTOS = 16
 
 
 @contextmanager
-def photos(n):
+def photos(n, encoder):
     """Yield 12-megapixel JPEGs with detail at every scale, and a classifier fitted on four."""
     rng = np.random.default_rng(0)
 
@@ -36,13 +39,14 @@ def photos(n):
             pixels = (128 + detail + noise(12, 50)).clip(0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(path, quality=90)
         print(f"{n} photos of {paths[0].stat().st_size / 1e6:.1f} MB")
-        yield paths, fewshot.fit(paths[:4], list("abab"), encoder=MODEL, keep=0.5, device="cpu")
+        yield paths, fewshot.fit(paths[:4], [0, 1, 0, 1], encoder=encoder, keep=0.5, device="cpu")
 
 
 def files():
     from transformers import AutoImageProcessor, AutoModel
 
-    processor, model = AutoImageProcessor.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
+    processor = AutoImageProcessor.from_pretrained(SIGLIP)
+    model = AutoModel.from_pretrained(SIGLIP).vision_model
 
     @torch.no_grad()
     def usual(paths):
@@ -52,18 +56,13 @@ def files():
             rows.append(model(**processor(images, return_tensors="pt")).pooler_output)
         return torch.cat(rows)
 
-    with photos(N_PHOTOS) as (paths, classifier):
-        same_crop = fewshot.embed(fewshot.encoders.PretrainedEncoder(MODEL), paths[:4])
-        assert torch.cosine_similarity(same_crop, usual(paths[:4])).min() > 0.99
-        ready = torch.stack([classifier.encoder.preprocess(path) for path in paths])
-        bare = torch.no_grad()(lambda: [model(batch) for batch in ready.split(16)])
-
-        def ours():
-            return list(classifier.answers(paths))
-
+    with photos(N_PHOTOS, SIGLIP) as (paths, classifier):
+        same_crop = fewshot.embed(classifier.encoder, paths[:2])
+        assert torch.cosine_similarity(same_crop, usual(paths[:2])).min() > 0.99
+        to_onnx(classifier, exported := paths[0].with_name("model.onnx"), int8=True)
         sizes = {"per": N_PHOTOS, "rounds": 3, "memory": False}
-        compare("12 MP, beside AutoImageProcessor", ours, partial(usual, paths), **sizes)
-        compare("12 MP, beside the bare encoder", ours, bare, **sizes)
+        for title, ours in (("12 MP", classifier), ("12 MP in 8 bits", runtime.load(exported))):
+            compare(title, partial(ours.predict, paths), partial(usual, paths), **sizes)
 
 
 def start():
@@ -76,7 +75,7 @@ def start():
     sizes = {"rounds": 3, "memory": False}
     compare("--help, beside import torch", partial(command, "--help"), torch_alone, **sizes)
     compare("a mistyped flag", partial(command, "fit", "--hed", status=2), torch_alone, **sizes)
-    with photos(4) as (paths, classifier):
+    with photos(4, DINOV2) as (paths, classifier):
         classifier.save(stored := paths[0].with_name("model.pt"))
         to_onnx(classifier, exported := stored.with_suffix(".onnx"))
         ours, theirs = (

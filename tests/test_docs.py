@@ -31,6 +31,7 @@ SLOW_PAGES = {
     "recipes",
     "routing",
     "several-labels",
+    "sounds",
     "texts",
 }
 CODE_BLOCK = re.compile(r"^```(?P<language>\S*).*\n(?P<code>(?s:.*?))^```", re.MULTILINE)

@@ -43,7 +43,7 @@ class PatchScorer(Scorer):
         return cls(bank, {"scores": scores, "signatures": bank.sign(tiles, distances)})
 
     def score(self, embeddings: Tensor) -> dict[str, Tensor]:
-        """Map ``(B, n, h, w, D)`` tiles to ``(B,)`` scores, and to maps that are stacked in rows."""
+        """Map ``(B, n, h, w, D)`` tiles to ``(B,)`` scores, and to their stacked maps."""
         parts = [self._score_tiles(tiles) for tiles in embeddings.split(TILES_AT_ONCE, 1)]
         scores, maps = (torch.cat(each, 1) for each in zip(*parts, strict=True))
         return {"scores": scores.amax(1), "heatmaps": maps.flatten(1, 2)}

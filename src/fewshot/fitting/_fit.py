@@ -93,12 +93,12 @@ def fit(
             ``encoder``.
         encoder: A module, or anything that :func:`fewshot.encoders.load_encoder` accepts. The
             default is ``google/siglip2-base-patch16-224`` for images, and ``openai/whisper-base``
-            for sounds. For texts it is
-            ``intfloat/e5-small-v2`` or ``sentence-transformers/all-MiniLM-L6-v2``, whichever suits
-            the examples. Texts in other languages get a multilingual encoder. The classifier's
-            ``chosen_encoder`` says which it is. A ``(B, D)`` array needs no encoder, because its
-            rows are embeddings. The columns of a data frame of numbers are standardised, unless
-            they explain the labels clearly better as they are.
+            for sounds. For texts it is ``intfloat/e5-small-v2`` or
+            ``sentence-transformers/all-MiniLM-L6-v2``, whichever suits the examples. Texts in
+            other languages get a multilingual encoder. The classifier's ``chosen_encoder`` says
+            which it is. A ``(B, D)`` array needs no encoder, because its rows are embeddings. The
+            columns of a data frame of numbers are standardised, unless they explain the labels
+            clearly better as they are.
         head: The head of the :class:`PrototypicalClassifier`. The default is ``"kernel_ridge"``.
         tune: Whether to adapt a copy of the encoder to the examples first. The calibration and
             the estimates of accuracy then come from four-fold cross-validation.
