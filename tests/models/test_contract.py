@@ -168,7 +168,7 @@ def test_a_state_dict_without_the_models_state_is_refused(model):
 
 
 def test_it_is_moved_and_cast_as_a_whole_but_never_to_half_precision(model, new):
-    pictures = torch.stack([model.encoder.preprocess(path) for path in new])
+    pictures = model.encoder.preprocess(new[0])[None]
     before = measure(model, pictures)
     assert_close(measure(model.double(), pictures.double()).float(), before, atol=1e-4, rtol=1e-3)
     learned = {

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from helpers import clusters
+from helpers import clusters, need_onnx_export
 from torch import nn
 from torch.testing import assert_close
 
 import fewshot
 from fewshot.anomalies import AnomalyDetector
+from fewshot.export import to_onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*can only place a threshold")
 HEADS = ["prototypes", "kernel_ridge"]
@@ -89,11 +90,15 @@ def test_a_class_with_one_example_gets_a_fair_share():
     assert sum(found) / 8 > 0.25
 
 
-def test_identical_examples_are_accepted():
+@pytest.mark.slow
+def test_identical_examples_are_accepted_by_a_model_and_its_export(tmp_path):
+    need_onnx_export()
     rows = CENTRES.repeat(3, 1) * 100
     model = fewshot.fit(rows, torch.arange(8).repeat(3), head="prototypes")
     assert model.calibration.threshold > 0
     assert share_kept(model, rows) == 1
+    to_onnx(model, tmp_path / "model.onnx")
+    assert None not in fewshot.load(tmp_path / "model.onnx").predict(rows.numpy(), reject=True)
 
 
 @pytest.mark.slow

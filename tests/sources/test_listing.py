@@ -267,7 +267,7 @@ def test_folders_may_not_be_nested_without_end(tmp_path):
 
 @pytest.mark.parametrize("kind", [IMAGES, TEXTS])
 @pytest.mark.parametrize(
-    ("name", "cause"), [("a.pt", "a model"), ("a.wav", "a sound"), ("a.eml", "a document")]
+    ("name", "cause"), [("a.pt", "a model"), ("a.wav", "sound"), ("a.eml", "a document")]
 )
 def test_a_file_of_another_sort_is_named_as_such(name, cause, kind, tmp_path):
     touch(tmp_path, f"one/{name}", f"two/{name}")

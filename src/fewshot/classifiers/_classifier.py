@@ -17,7 +17,7 @@ from fewshot._core import are_same_embedding, at_least_float32, check_scale, enc
 from fewshot._data import Batch, CollateFn, Items, LabelReader, Loader, plain_labels
 from fewshot._display import Table
 from fewshot._fitted import Examples, FittedModel, Solution, State
-from fewshot._media import TEXTS, is_unreadable_text
+from fewshot._media import TEXTS, is_unreadable_text, kind_of
 from fewshot._rules import Answer, ClassRule
 from fewshot._validation import Label, check_share, warn
 from fewshot.classifiers._calibration import (
@@ -105,7 +105,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         classifier = cls(
             encoder, scale=_KERNEL_RIDGE_SCALE if method.head == "kernel_ridge" else None
         )
-        can_use_names = classifier._kind is TEXTS or method.head == "kernel_ridge"
+        can_use_names = kind_of(classifier.preprocess) is TEXTS or method.head == "kernel_ridge"
         classifier._method = replace(method, use_label_names=can_use_names)
         return classifier
 

@@ -19,6 +19,7 @@ from fewshot.classifiers._scorers import ClassScorer, LeftOut
 _NAMES = "name_weights"
 _ALLOWANCES = "name_allowances"
 _HANDICAP = 0.05  # With this, a class that has examples wins a tie.
+_FADING = 0.5  # This was chosen on validation data.
 
 
 def solve_names(examples: ClassExamples, columns: Tensor, names: Tensor) -> Solution:
@@ -60,9 +61,11 @@ class NameScorer(ClassScorer):
 
     def _add_untaught(self, to_taught: Tensor, embeddings: Tensor) -> Tensor:
         gaps = _measure_gaps(embeddings, self.solution[_NAMES])
-        gaps = (gaps - self.solution[_ALLOWANCES]).relu()
+        # An allowance counts fully only near the examples that have earned it.
+        allowances = self.solution[_ALLOWANCES][self._taught] * (-_FADING * to_taught).exp()
+        taught_gaps = (gaps[:, self._taught] - allowances).relu()
         to_untaught = to_taught.amin(1, keepdim=True) + gaps[:, self._untaught] + _HANDICAP
-        to_taught = to_taught + gaps[:, self._taught].amin(1, keepdim=True)
+        to_taught = to_taught + taught_gaps.amin(1, keepdim=True)
         return torch.cat([to_taught, to_untaught], 1)[:, self._order]
 
     def distances_to_examples(self, embeddings: Tensor) -> Tensor:
