@@ -1,7 +1,8 @@
-"""Every stored model gives the answers that release 0.3.0 gave with it, and can be added to.
+"""Every stored model gives the answers that were recorded for it, and can be added to.
 
-The files in format-*/ were written by the release that introduced the format, and answers.json by
-release 0.3.0. Never rewrite them.
+The files in format-*/ were written by the release that introduced the format. Each answers.json was
+written by the release of its folder, and the first one also covers the earlier folders. Never
+rewrite them.
 """
 
 import json
@@ -15,7 +16,9 @@ from fewshot.anomalies import AnomalyDetector
 from fewshot.encoders import FeatureMaps, load_encoder
 
 HERE = Path(__file__).parent
-RECORDED = json.loads((HERE / "format-3/answers.json").read_text())
+RECORDED = {}
+for file in HERE.glob("format-*/answers.json"):
+    RECORDED |= json.loads(file.read_text())
 MODELS = sorted(path.relative_to(HERE).as_posix() for path in HERE.glob("format-*/*.pt"))
 EXPORTS = sorted(path.relative_to(HERE).as_posix() for path in HERE.glob("format-*/*.onnx"))
 
@@ -48,6 +51,8 @@ def test_it_can_be_added_to(name):
         assert model.add(inputs).anomaly_scores(inputs)[0] < before[0]
         return
     label = 7 if inputs is ROWS else "owl"
+    if name.endswith("named_pictures.pt"):
+        label = "X7"  # A new name would need the text tower, which came from a local folder.
     has_several_labels = isinstance(model, fewshot.MultiLabelClassifier)
     examples = ["zz zy", "zx zz", "zw zz"] if inputs is TEXTS else inputs
     old_classes = model.classes
