@@ -20,10 +20,9 @@ def read_row(start):
 
 def read_panels():
     """Yield the title of each panel, and the accuracy of each of its bars by name."""
-    _, with_5, with_20 = read_row("Mean |")
-    for n_examples, cell in ((5, with_5), (20, with_20)):
-        _, logistic_regression, default = cell
-        bars = {"scikit-learn": logistic_regression, "fewshot": default}
+    _, logistic_regression, _, _, default = read_row("Mean of the five |")
+    for position, n_examples in enumerate((1, 5)):
+        bars = {"scikit-learn": logistic_regression[position], "fewshot": default[position]}
         yield f"Photos, {n_examples} per class", bars
 
     rows = {
@@ -49,5 +48,5 @@ if __name__ == "__main__":
         axis.bar_label(drawn, fmt="%.1f%%", padding=2)
         axis.set_title(title, fontsize=11)
         axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set(ylabel="Wrong answers, %", ylim=(0, 25))
+    axes[0].set(ylabel="Wrong answers, %", ylim=(0, 43))
     figure.savefig(DOCS / "peers.png", dpi=100)
