@@ -78,6 +78,6 @@ def make_app(path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help="a file from fewshot export")
-    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--port", type=int, default=8000, help="the default is 8000")
     arguments = parser.parse_args()
     uvicorn.run(make_app(arguments.model), host="127.0.0.1", port=arguments.port)

@@ -141,7 +141,10 @@ class CopyFinder:
     def warn(self) -> None:
         """Tell the user what was found."""
         if self._n_repeats > 0:
-            warn(f"items that repeat an example count only once; there are {self._n_repeats}")
+            warn(
+                "items that the model already has, or that are given twice, count only once; "
+                f"there are {self._n_repeats}"
+            )
         if self._conflicts:
             warn(
                 "items that are given with two labels are left out, until you give each with one "

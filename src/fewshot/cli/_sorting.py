@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -56,9 +57,10 @@ class Sorter:
                     break
 
     def report(self) -> None:
-        """Say where the copies are."""
-        n_files = len(set(self._source_of.values()))
-        print(f"Copied {n_files} files into {printable(self._root)}", file=sys.stderr)
+        """Say how many copies each folder got."""
+        counts = Counter(copy.parent for copy in self._source_of)
+        for folder, n_files in sorted(counts.items()):
+            print(f"Copied {n_files} files into {printable(folder)}", file=sys.stderr)
 
 
 def _propose_paths(target: Path, source: Path) -> Iterator[Path]:

@@ -182,9 +182,9 @@ def _advise(arguments: Namespace, model: Any) -> str:
     if arguments.sort_into is not None:
         flags = "" if model is None else f" with --add --out {arguments.model}"
         return (
-            f"drag the files from {os.path.join(arguments.sort_into, UNLABELLED_FOLDER)} into one "
-            f"folder beside it for each class, and then pass {arguments.sort_into} to fewshot "
-            f"fit{flags}"
+            f"make a folder for each class in {arguments.sort_into}, drag the files there from "
+            f"{os.path.join(arguments.sort_into, UNLABELLED_FOLDER)}, and then pass "
+            f"{arguments.sort_into} to fewshot fit{flags}"
         )
     if model is None:
         return "fill in the label column, and then pass the sheet to fewshot fit"
