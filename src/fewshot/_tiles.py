@@ -49,7 +49,7 @@ def stack_heatmaps(maps: list[NDArray[np.float32]]) -> NDArray[np.float32]:
     resized = [
         Image.fromarray(each).resize((width, height), Image.Resampling.BILINEAR) for each in maps
     ]
-    return np.stack(resized)
+    return np.stack([np.asarray(each) for each in resized])
 
 
 def batch_tiles(picture: NDArray[np.float32], tile: int) -> list[dict[str, NDArray[np.float32]]]:

@@ -159,7 +159,7 @@ def to_onnx(
         model = copy.deepcopy(classifier).cpu().float().eval()
         for module in model.modules():
             if isinstance(module, PretrainedEncoder):
-                module.bfloat16 = False
+                module.uses_bfloat16 = False
         exported, sample = _export(model, example)
         if not int8:
             _save(exported, path)

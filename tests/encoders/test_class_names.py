@@ -183,6 +183,6 @@ def test_bfloat16_changes_an_embedding_little_and_never_a_gradient(tmp_path, mon
     encoder = PretrainedEncoder(tmp_path)
     images = torch.randn(3, 3, 32, 32)
     exact = fewshot.embed(encoder, images)
-    encoder.bfloat16 = True
+    encoder.uses_bfloat16 = True
     assert 0 < (fewshot.embed(encoder, images) - exact).norm() < 0.03 * exact.norm()
     assert_close(encoder(images), exact)

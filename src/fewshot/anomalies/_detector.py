@@ -125,7 +125,8 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         if len(bank.labels) != 1 or known.labels:
             return bank
         batches = self._load(items).batches(self._find_device())
-        copies = _make_changed_copies(next(batches).inputs[:1])
+        pictures: Any = next(batches).inputs
+        copies = _make_changed_copies(pictures[:1])
         ((_, embeddings, _),) = self.embed_all(bank, self._load(copies, len(copies)))
         scores, _ = score_tiles(bank.measure_tiles(embeddings.flatten(0, 1).flatten(1, 2)))
         return replace(bank, scores=_PARTS_OVER_COPIES * scores.amax(0, keepdim=True))

@@ -32,7 +32,8 @@ class PixelCounter:
             return
         source = read_image(picture if is_good else mask_file)
         heatmap = Image.fromarray(answer.heatmap).resize(source.size, Image.Resampling.BILINEAR)
-        shares = np.log(np.clip(heatmap, _LOWEST, _HIGHEST) / _LOWEST) / np.log(_HIGHEST / _LOWEST)
+        values = np.asarray(heatmap).clip(_LOWEST, _HIGHEST)
+        shares = np.log(values / _LOWEST) / np.log(_HIGHEST / _LOWEST)
         levels = (shares * (_N_LEVELS - 1)).astype(np.intp)
         is_defect = np.zeros(levels.shape, bool)
         if not is_good:

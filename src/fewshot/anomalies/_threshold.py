@@ -41,7 +41,7 @@ def _estimate_quantile(scores: Sequence[float], share_above: float, n_parts: int
     ordered = np.sort(scores)
     # Only a few may be left out, because more would be a look that good parts really have.
     max_odd = min(len(scores) // 5, max(2, len(scores) // 20))
-    n_odd = min(max_odd, np.count_nonzero(mark_odd(ordered)))
+    n_odd = min(max_odd, int(np.count_nonzero(mark_odd(ordered))))
     logarithms = np.log(ordered[: len(ordered) - n_odd].clip(_LEAST_SCORE))
     # This is the usual interval for one more draw from a normal distribution.
     n = min(len(logarithms), n_parts)

@@ -492,7 +492,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         items = self._open_labelled(state.examples, inputs, labels)
         loader = self._load(items, batch_size, progress, collate_fn)
         label_reader = LabelReader(items)
-        hits = []
+        hits: list[bool] = []
         for batch, embeddings, _ in self.embed_all(state.examples, loader):
             truth = self._read_labels(state.examples, label_reader, batch, len(embeddings))
             answers = state.rule.name_classes(state.scorer.distances(embeddings).argmin(1).tolist())

@@ -97,8 +97,9 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
     Attributes:
         preprocess: The model's own preprocessing, as a :class:`fewshot.datasets.Preprocess`.
         model: The transformers model.
-        bfloat16: Whether to multiply in bfloat16 on a processor that is fast at it. This changes
-            an embedding by about 1%. It is true at first for a large model with a text tower.
+        uses_bfloat16: Whether to multiply in bfloat16 on a processor that is fast at it. This
+            changes an embedding by about 1%. It is true at first for a large model with a text
+            tower.
     """
 
     # Whether a model without a pooled output gives the mean of its tokens, and not its first
@@ -108,7 +109,7 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
     _other_last_norm: str | None = None
     # Where the model's text tower is, if it has one. A folder that was not stored gives "".
     _text_tower: str | None = None
-    bfloat16 = False
+    uses_bfloat16 = False
 
     def __init__(self, source: PathLike) -> None:
         super().__init__()
@@ -129,7 +130,7 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
         if not files.subfolder and has_text_tower(files.name):
             is_folder = os.path.exists(files.name)
             self._text_tower = os.path.abspath(files.name) if is_folder else files.name
-            self.bfloat16 = getattr(files.config, "hidden_size", 0) >= _MIN_WIDTH_FOR_BFLOAT16
+            self.uses_bfloat16 = getattr(files.config, "hidden_size", 0) >= _MIN_WIDTH_FOR_BFLOAT16
 
     def forward(self, images: Tensor) -> Tensor:
         """Embed ``(B, 3, H, W)`` images, made by ``preprocess``, as ``(B, D)``."""
@@ -157,7 +158,7 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
                 "with that --encoder, or pass the encoder to the model's load method"
             )
         try:
-            return embed_with_text_tower(self._text_tower, phrases, self.bfloat16)
+            return embed_with_text_tower(self._text_tower, phrases, self.uses_bfloat16)
         except OSError as error:
             raise OSError(
                 f"the new name {phrases[0]!r} needs the encoder's text tower: {error}"
@@ -202,7 +203,7 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
             parameters = inspect.signature(self.model.forward).parameters
             if "interpolate_pos_encoding" in parameters:
                 options["interpolate_pos_encoding"] = True
-        with fast_products(images, self.bfloat16):
+        with fast_products(images, self.uses_bfloat16):
             return self.model(pixel_values=images, **options)
 
     def _run_model(self, images: Tensor, **options: bool) -> tuple[Tensor, list[Tensor]]:
@@ -260,14 +261,14 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
             arguments[_OTHER_LAST_NORM] = self._other_last_norm
         if self._text_tower is not None:
             arguments[_TEXT_TOWER] = "" if os.path.isabs(self._text_tower) else self._text_tower
-        if self.bfloat16:
+        if self.uses_bfloat16:
             arguments[_BFLOAT16] = True
         return arguments, weights
 
     def _copy_settings(self, other: Self) -> None:
         self._by_mean = other._by_mean
         self._other_last_norm = other._other_last_norm
-        self.bfloat16 = other.bfloat16
+        self.uses_bfloat16 = other.uses_bfloat16
 
     @classmethod
     def _rebuild(cls, arguments: Arguments, weights: StateDict) -> Self:
@@ -277,7 +278,7 @@ class PretrainedEncoder(TransformersEncoder, kind="pretrained"):
         encoder._by_mean = config.pop(_POOLS_BY_MEAN, False)
         encoder._other_last_norm = config.pop(_OTHER_LAST_NORM, None)
         encoder._text_tower = config.pop(_TEXT_TOWER, None)
-        encoder.bfloat16 = config.pop(_BFLOAT16, False)
+        encoder.uses_bfloat16 = config.pop(_BFLOAT16, False)
         encoder._set_model(rebuild_model(config, weights))
         return encoder
 

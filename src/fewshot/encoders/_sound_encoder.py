@@ -92,7 +92,8 @@ class SoundEncoder(BuiltIn, kind="sound"):
         if isinstance(waveforms, str):
             raise TypeError("expected a batch, got one path; put a single item in a list")
         items = [each.numpy(force=True) if isinstance(each, Tensor) else each for each in waveforms]
-        clips = [self.preprocess(SOUNDS.from_array(item)) for item in items]
+        sounds: list[Any] = [SOUNDS.from_array(item) for item in items]
+        clips = [self.preprocess(sound) for sound in sounds]
         by_group = []
         positions = []
         for group in SOUNDS.batching.group(clips):
