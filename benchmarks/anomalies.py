@@ -103,6 +103,8 @@ def is_hit(heatmap, photo):
 
 
 def describe(shares):
+    """A draw whose known defects show every kind has NaN for the other kinds, and is left out."""
+    shares = [share for share in shares if not np.isnan(share)]
     return f"{100 * np.mean(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
 
 
@@ -138,7 +140,7 @@ def compare_with_known_defects(detector, tiles, tested, good, defects, seed):
     for ignored in (set(), kinds):
         for goods, answers in ((good, before), (good_after, after)):
             counted = [answer for answer in answers if kind_of(answer.path) not in ignored]
-            row.append(measure_auroc(goods, counted))
+            row.append(measure_auroc(goods, counted) if counted else np.nan)
     return [*row, row[1] - row[0], share_failed(after), share_failed(good_after)]
 
 
@@ -284,7 +286,7 @@ if __name__ == "__main__":
     parser.add_argument("--validation", action="store_true", help="use the validation tiles")
     parser.add_argument("--cache", type=Path, help="a file that keeps the embedded pictures")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*can only place a threshold")
+    warnings.filterwarnings("ignore", ".*(can only place a threshold|groups of near copies)")
     if arguments.cache and arguments.cache.exists():
         KNOWN_GRIDS.update(torch.load(arguments.cache))
     n_cached = len(KNOWN_GRIDS)
