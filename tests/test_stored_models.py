@@ -1,7 +1,7 @@
 """Every stored model gives the answers that were recorded for it, and can be added to.
 
-The files in format-*/ were written by the release that introduced the format. Each answers.json was
-written by the release of its folder, and the first one also covers the earlier folders. Never
+The files in format-*/ were written by the code that introduced the format. Each answers.json was
+written by the code of its folder, and the first one also covers the earlier folders. Never
 rewrite them.
 """
 

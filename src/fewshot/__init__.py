@@ -48,7 +48,7 @@ __all__ = [
     "suggest",
     "train",
 ]
-__version__ = "0.4.0"
+__version__ = "0.3.0"
 
 # Modules and names are imported on first use, so that --help and the runtime need no torch.
 _PUBLIC_MODULES = [
