@@ -93,8 +93,8 @@ def test_a_class_with_one_example_gets_a_fair_share():
 @pytest.mark.slow
 def test_identical_examples_are_accepted_by_a_model_and_its_export(tmp_path):
     need_onnx_export()
-    rows = CENTRES.repeat(3, 1) * 100
-    model = fewshot.fit(rows, torch.arange(8).repeat(3), head="prototypes")
+    rows = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))[:2].repeat(2, 1)
+    model = fewshot.fit(rows, [0, 1, 0, 1], head="prototypes")
     assert model.calibration.threshold > 0
     assert share_kept(model, rows) == 1
     to_onnx(model, tmp_path / "model.onnx")
