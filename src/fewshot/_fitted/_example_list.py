@@ -31,7 +31,7 @@ def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -
             name = name.encode(errors="replace").decode()
             cell = json.dumps(label, ensure_ascii=False) if isinstance(label, tuple) else str(label)
             tie = _tie(source.content or "", name)
-            rows.append([to_cell(name), to_cell(cell), f"{tie}-{_check(cell)}"])
+            rows.append([to_cell(name), to_cell(cell), f"{tie}-{_short_hash(cell)}"])
     if len(rows) == 1:
         return
     path = _find_list(model)
@@ -89,12 +89,12 @@ def _has_unused_edits(path: Path, new_rows: list[list[str]]) -> bool:
     learned = {(from_cell(name), from_cell(label)) for name, label, _ in new_rows}
     for name, label, marks in rows:
         digest, _, _ = marks.partition("-")
-        if marks != f"{_tie(digest, name)}-{_check(label)}" and (name, label) not in learned:
+        if marks != f"{_tie(digest, name)}-{_short_hash(label)}" and (name, label) not in learned:
             return True
     return False
 
 
-def _check(text: str) -> str:
+def _short_hash(text: str) -> str:
     return digest_bytes(text.strip().encode(errors="replace"))[:8]
 
 
@@ -110,4 +110,4 @@ def _read_first_line(path: Path) -> str:
 
 def _tie(digest: str, name: str) -> str:
     """Return the digest of an example's content, followed by one that also covers its name."""
-    return f"{digest}-{_check(digest + name)}"
+    return f"{digest}-{_short_hash(digest + name)}"

@@ -124,8 +124,8 @@ class Kind:
             default calls the ``preprocess``, which is enough if that returns a NumPy array.
         batching: How the results of ``read`` become the inputs of an ONNX graph.
         export_sample: Takes a ``preprocess``, and returns at least three items on which an export
-            is traced and checked. Without it, the export
-            uses random numbers in the shape that the model was fitted on.
+            is traced and checked. Without it, the export uses random numbers in the shape that the
+            model was fitted on.
     """
 
     name: str

@@ -41,8 +41,11 @@ def open_defects(defects: object, kind: Kind | None) -> Items:
             labels.update(
                 cell for name, cell in row.cells.items() if name.casefold() in _VERDICT_COLUMNS
             )
-        for label in filter(read_verdict, sorted(labels)):
-            raise ValueError(f"{root} also has pictures labelled {label!r}; pass only the defects")
+        good_labels = sorted(filter(read_verdict, labels))
+        if good_labels:
+            raise ValueError(
+                f"{root} also has pictures labelled {good_labels[0]!r}; pass only the defects"
+            )
         refuse_masks(root, [items.names])
     return Items(items.names, kind)
 

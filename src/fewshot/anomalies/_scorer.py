@@ -14,7 +14,8 @@ from fewshot._fitted import Scorer, Solution
 from fewshot._tiles import TILES_AT_ONCE
 from fewshot.anomalies._bank import Bank, score_tiles
 
-# Each part of a signature has a factor on its lead in cosine, which comes from validation data.
+# For each part of a signature, the cosine to the nearest good picture is subtracted from that to
+# the nearest defect. These weights on the two differences were chosen on validation data.
 _PART_WEIGHTS = (0.4, 0.15)
 
 

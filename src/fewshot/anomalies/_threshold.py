@@ -34,7 +34,11 @@ def estimate_threshold(
 
 
 def _estimate_quantile(scores: Sequence[float], share_above: float, n_parts: int) -> float:
-    """Fit a log-normal curve to the scores, unless they are too few for it, or enough without."""
+    """Return the score that the given share of new good pictures should exceed.
+
+    It comes from a log-normal curve that is fitted to the scores. The plain quantile is used if
+    the scores are too few to fit a curve, or so many that several of them lie above it.
+    """
     if n_parts < MIN_SCORES_FOR_CURVE or n_parts * share_above >= _SCORES_ABOVE_FOR_QUANTILE:
         # The "weibull" method puts the k-th smallest of n scores at the share k / (n + 1).
         return float(np.quantile(scores, 1 - share_above, method="weibull"))

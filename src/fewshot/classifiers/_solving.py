@@ -16,7 +16,8 @@ from fewshot.classifiers._picture_names import fit_picture_vote
 from fewshot.classifiers._scorers import ClassScorer, PrototypeScorer, Support
 
 EmbedTexts = Callable[[list[str]], Tensor]
-# These turn the cosines to the names into distances. They affect only the probabilities.
+# These turn the cosines to the names into distances. With names alone, they affect only the
+# probabilities. Beside examples, they also set how much the names count against the examples.
 _PICTURE_NAME_WEIGHT = 33.0
 _TEXT_NAME_WEIGHT = 5.0
 

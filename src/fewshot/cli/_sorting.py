@@ -46,8 +46,9 @@ class Sorter:
 
     def copy(self, item: str, labels: Iterable[object]) -> None:
         """Copy an item's file into the folder of each label. Without a label, it is unlabelled."""
-        source = Path(item.path if isinstance(item, TextFile) else item).resolve()
-        name = os.path.basename(item.path if isinstance(item, TextFile) else item)
+        path = item.path if isinstance(item, TextFile) else item
+        source = Path(path).resolve()
+        name = os.path.basename(path)
         for folder_name in list(map(folder_name_of, labels)) or [UNLABELLED_FOLDER]:
             folder = self._root / folder_name
             folder.mkdir(parents=True, exist_ok=True)
