@@ -47,6 +47,12 @@ class Source(NamedTuple):
         return cls(os.path.abspath(item), digest_bytes(Path(item).read_bytes()))
 
 
+def with_pixels(source: Source | None, picture: Tensor) -> Source:
+    """Return the source of a picture, with the hash of what the encoder saw."""
+    pixels = digest_bytes(picture.cpu().float().numpy(force=True).tobytes())
+    return (source or Source())._replace(pixels=pixels)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Examples:
     """The examples of a model. This record is never changed, only replaced as a whole.

@@ -32,7 +32,7 @@ from fewshot._data import (
     require_kind,
 )
 from fewshot._display import Table
-from fewshot._fitted._examples import Examples, Source
+from fewshot._fitted._examples import Examples, Source, with_pixels
 from fewshot._fitted._scorer import Scorer, Solution, solving
 from fewshot._media import (
     IMAGES,
@@ -40,7 +40,6 @@ from fewshot._media import (
     Preparation,
     UnreadableFile,
     are_paths,
-    digest_bytes,
     kind_of,
     refuse_bare_text,
 )
@@ -453,7 +452,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             if isinstance(batch.inputs, Tensor):
                 input_shape = list(batch.inputs.shape[1:])
                 if hash_pixels and are_pictures:
-                    batch_sources = list(map(_with_pixels, batch_sources, batch.inputs))
+                    batch_sources = list(map(with_pixels, batch_sources, batch.inputs))
             new = Examples(
                 embeddings=embeddings,
                 owners=torch.arange(n_items, device=embeddings.device),
@@ -494,7 +493,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         """Return the rule's decisions on all items. The scores are never all in memory at once."""
 
         def decide(embeddings: Tensor) -> Tensor:
-            decisions = rule.decide(self._measure_for_rule(state, embeddings))
+            decisions = rule.decide(self.measure_for_rule(state, embeddings))
             return torch.from_numpy(decisions).to(embeddings.device)
 
         return self._gather(state, loader, decide)
@@ -508,7 +507,11 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             result = loader.gather(convert(embeddings) for _, embeddings, _ in batches)
             return convert(state.examples.embed_nothing()) if result is None else result
 
-    def _measure_for_rule(self, state: State[E, S, R], embeddings: Tensor) -> Outputs:
+    def measure_for_rule(self, state: State[E, S, R], embeddings: Tensor) -> Outputs:
+        """Return the outputs as NumPy arrays.
+
+        :meta private:
+        """
         outputs = self.measure(state, embeddings)
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
@@ -529,7 +532,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         embeddings: Tensor,
         names: Sequence[str | None],
     ) -> list[Any]:
-        return rule.answer(self._measure_for_rule(state, embeddings), names, self._kind)
+        return rule.answer(self.measure_for_rule(state, embeddings), names, self._kind)
 
     def _answer_all(
         self,
@@ -682,11 +685,6 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             _metadata, _strict, missing_keys, *_ = args
             missing_keys.append(prefix + _VALUES)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def _with_pixels(source: Source | None, picture: Tensor) -> Source:
-    pixels = digest_bytes(picture.cpu().float().numpy(force=True).tobytes())
-    return (source or Source())._replace(pixels=pixels)
 
 
 def _check_batch_axis(inputs: object, item_shape: list[int] | None) -> None:

@@ -140,7 +140,7 @@ def _convert_detector(old: Content) -> Content:
     n_pictures = len(settings["pictures"])
     tensors["sizes"] = tensors["owners"].new_zeros(n_pictures)
     tensors["outlines"] = tensors["scores"].new_zeros(n_pictures, 512)
-    tensors["signatures"] = tensors["scores"].new_zeros(n_pictures, 2, sum(settings["widths"]))
+    tensors["signatures"] = tensors["scores"].new_zeros(n_pictures, 3, sum(settings["widths"]))
     examples = {
         "labels": [()] * n_pictures,
         "sources": [(path, None, pixels) for path, pixels in settings["pictures"]],

@@ -28,7 +28,9 @@ from fewshot._fitted import Examples, draw_lots, group_near_copies
 from fewshot._tiles import TILES_AT_ONCE
 from fewshot.encoders import flatten_grid
 
-DEFECT = ("defect",)  # This is the label of a known defect. A good picture has the empty tuple.
+# These are the labels of a good picture and of a known defect.
+GOOD = ()
+DEFECT = ("defect",)
 MAX_DEFECTS = 100
 _SHARE_OF_WORST_PATCHES = 0.01
 _DISCOUNTED_SHARE = 0.5
@@ -98,7 +100,7 @@ class Bank(Examples):
         sizes: The number of patches that each picture had.
         outlines: A short vector for each picture, by which near copies are found. It is zero for a
             defect, and for a picture from a file that had no outlines or signatures.
-        signatures: For each picture, the ``(2, D)`` signature of its worst tile.
+        signatures: For each picture, the ``(3, D)`` signature of its worst tile.
         defect_tiles: The ``(K, h, w, D)`` patches of the worst tile of each known defect.
         checked_good: The scores of the good pictures on which the threshold was last calibrated.
         checked_defects: The same for the defects among them.
@@ -185,7 +187,7 @@ class Bank(Examples):
             "discounts": patches.new_zeros(len(sizes)),
             "sizes": owners.new_tensor(sizes),
             "outlines": torch.cat(outlines),
-            "signatures": patches.new_zeros(len(sizes), 2, patches.shape[1]),
+            "signatures": patches.new_zeros(len(sizes), 3, patches.shape[1]),
         }
         changes: dict[str, Any] = {
             name: torch.cat([getattr(self, name).to(new[name]), new[name]]) for name in _PER_PICTURE
@@ -255,14 +257,17 @@ class Bank(Examples):
         return torch.cat([self.measure_distances(part, is_left_out) for part in parts])
 
     def sign(self, tiles: Tensor, distances: Tensor, is_left_out: Tensor | None = None) -> Tensor:
-        """Map ``(*, P, D)`` patches with their distances to the ``(*, 2, D)`` signatures."""
+        """Map ``(*, P, D)`` patches with their distances to the ``(*, 3, D)`` signatures."""
         worst_rows = _find_worst(distances).indices.unsqueeze(-1)
         worst = tiles.gather(-2, worst_rows.expand(*worst_rows.shape[:-1], tiles.shape[-1]))
         nearest = [
             good[closeness.argmax(-1)] for _, good, closeness in self._compare(worst, is_left_out)
         ]
         differences = worst - torch.cat(nearest, -1)
-        return torch.stack([differences.mean(-2), tiles.mean(-2)], -2)
+        squares = differences.square().mean(-2).clamp_min(_MIN_DISTANCE**2)
+        depths = squares.split(list(self.widths), -1)
+        profile = torch.cat([depth / depth.mean(-1, keepdim=True) for depth in depths], -1)
+        return torch.stack([differences.mean(-2), tiles.mean(-2), profile], -2)
 
     def measure_distances(self, queries: Tensor, is_left_out: Tensor | None = None) -> Tensor:
         """Return the ``(*,)`` distances of ``(*, D)`` patches. A mask may leave pictures out."""

@@ -16,18 +16,24 @@ from torch.nn import functional
 from typing_extensions import Self
 
 from fewshot._core import check_images
-from fewshot._data import Batch, Items, require_kind
+from fewshot._data import Batch, Items, LabelSet, require_kind
 from fewshot._display import Table, tabulate_first
 from fewshot._fitted import FittedModel, Solution, Source, State
 from fewshot._media import IMAGES, Preprocess, tile_of
 from fewshot._rules import DefectRule, Inspection
 from fewshot._tiles import TILES_AT_ONCE, cut_tiles, join_heatmaps, stack_heatmaps
 from fewshot._validation import Label, PathLike, check_share, warn
-from fewshot.anomalies._bank import DEFECT, Bank, align_depths, score_tiles
+from fewshot.anomalies._bank import DEFECT, GOOD, Bank, align_depths, score_tiles
 from fewshot.anomalies._good_pictures import MixedPictures, open_defects, open_good_pictures
 from fewshot.anomalies._report import Report, find_good_label, make_report
 from fewshot.anomalies._scorer import PatchScorer
-from fewshot.anomalies._threshold import MIN_SCORES_FOR_CURVE, estimate_threshold, mark_odd
+from fewshot.anomalies._threshold import (
+    MIN_SCORES_FOR_CURVE,
+    describe_false_alarms,
+    estimate_threshold,
+    mark_odd,
+    warn_of_few_parts,
+)
 from fewshot.encoders import FeatureMaps, embed_grids
 
 _State = State[Bank, PatchScorer, DefectRule]
@@ -115,15 +121,21 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
             if defect_items is not None:
                 if len(bank.good) < 2:
                     raise ValueError("learning defects needs at least 2 good pictures; pass more")
-                bank = self._add_new(bank, defect_items, DEFECT, False, progress)
+                bank = self._add_pictures(bank, defect_items, DEFECT, progress)
             self._learn_anew(bank, share)
-        _warn_of_few_parts(len(bank.good), bank.count_parts(), share)
+        warn_of_few_parts(len(bank.good), bank.count_parts(), share)
         return self
 
+    def _add_pictures(self, known: Bank, items: Items, label: LabelSet, progress: bool) -> Bank:
+        return self._add_new(
+            known, _label_all(items, label), None, relabel=False, progress=progress
+        )
+
     def _add_good(self, known: Bank, items: Items, progress: bool) -> Bank:
-        bank = self._add_new(known, items, (), False, progress)
+        bank = self._add_pictures(known, items, GOOD, progress)
         if len(bank.labels) != 1 or known.labels:
             return bank
+        # The only picture has no other picture to be scored by, so changed copies stand in.
         batches = self._load(items).batches(self._find_device())
         pictures: Any = next(batches).inputs
         copies = _make_changed_copies(pictures[:1])
@@ -172,7 +184,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         )
         bank = self._add_good(self._start_examples(), good, progress=False)
         if stale.defects:
-            bank = self._add_new(bank, defects, DEFECT, False, False)
+            bank = self._add_pictures(bank, defects, DEFECT, progress=False)
         return replace(bank, checked_good=stale.checked_good)
 
     def calibrate(
@@ -213,7 +225,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         """Return pictures with their labels, and the label of the good ones."""
         if labels is None:
             with suppress(MixedPictures):
-                return self._open_examples(known, open_good_pictures(inputs, self._kind), ()), ()
+                return _label_all(open_good_pictures(inputs, self._kind), GOOD), GOOD
         return self._open_test(known, inputs, labels)
 
     def _open_test(self, known: Bank, inputs: object, labels: object) -> tuple[Items, Label]:
@@ -271,7 +283,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         loader.check_order()
         maps = []
         for batch, embeddings, _ in self.embed_all(state.examples, loader):
-            outputs = self._measure_for_rule(state, embeddings)
+            outputs = self.measure_for_rule(state, embeddings)
             maps += [_join(each, batch.inputs) for each in outputs["heatmaps"]]
         if not maps:
             return self.measure(state, state.examples.embed_nothing())["heatmaps"]
@@ -345,7 +357,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         return [
             f"The detector knows {known}. A picture fails if its score is above "
             f"{self.threshold:.3f}.",
-            _describe_false_alarms(len(bank.checked_good) or bank.count_parts(), self.false_alarms),
+            describe_false_alarms(len(bank.checked_good) or bank.count_parts(), self.false_alarms),
             *tabulate_first(
                 "Check these good pictures, because they look defective. If one has a defect, take "
                 "it out with --remove",
@@ -361,8 +373,8 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         return Bank(input_shape=[preprocess.channels, preprocess.tile, preprocess.tile])
 
     def _open_examples(self, known: Bank, source: Any, labels: object) -> Items:
-        """Give opened pictures the one label that ``labels`` is here."""
-        return source if source.count is None else replace(source, labels=[labels] * source.count)
+        """Leave the pictures as they are, because each caller has opened and labelled them."""
+        return source
 
     def _check_inputs(self, known: Bank, inputs: Any) -> None:
         check_images(inputs, None)
@@ -384,6 +396,11 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
 
     def _restore_settings(self, settings: Mapping[str, Any]) -> None:
         self._false_alarms = settings["false_alarms"]
+
+
+def _label_all(items: Items, label: LabelSet) -> Items:
+    """Give every picture one label. A ``DataLoader``'s pictures need none, as they are all good."""
+    return items if items.count is None else replace(items, labels=[label] * items.count)
 
 
 def _join(maps: Any, pictures: Any) -> NDArray[np.float32]:
@@ -427,36 +444,3 @@ def _find_file(source: Source | None) -> str:
         f"{name or 'one of them'} is not a known file with the content that it had; put it back "
         "or remove it too, and keep the list of examples beside the model file"
     )
-
-
-def _warn_of_few_parts(n_pictures: int, n_parts: int, false_alarms: float) -> None:
-    if n_parts < n_pictures:
-        warn(
-            f"the {n_pictures} good pictures form {n_parts} groups of near copies, so the "
-            f"threshold is set as for {n_parts} different parts; if the groups are variants of the "
-            "product, fit one detector for each variant"
-        )
-    if n_parts == 1:
-        warn("one good picture can only place a threshold that is rough; add more, or calibrate")
-    elif n_parts < MIN_SCORES_FOR_CURVE and false_alarms < 1 / (n_parts + 1):
-        warn(
-            f"{n_parts} good pictures can only place a threshold that gives about "
-            f"{_percent(1 / (n_parts + 1))} of false alarms; {MIN_SCORES_FOR_CURVE} are needed for "
-            f"{_percent(false_alarms)}"
-        )
-
-
-def _describe_false_alarms(n_parts: int, false_alarms: float) -> str:
-    if n_parts == 1:
-        return "The threshold is rough, because it comes from changed copies of the one picture."
-    lowest_seen = 1 / (n_parts + 1)
-    if n_parts < MIN_SCORES_FOR_CURVE:
-        false_alarms = max(false_alarms, lowest_seen)
-    line = f"Expect about {_percent(false_alarms)} of new good pictures to fail."
-    if false_alarms < lowest_seen:
-        line += f" That is an estimate, as {n_parts} pictures cannot show so low a rate."
-    return line
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.2g}%"

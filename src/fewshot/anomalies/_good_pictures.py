@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fewshot._data import Items, named_labels_of, open_items
 from fewshot._media import IMAGES, Kind, are_paths
-from fewshot._sources import holds_items, refuse_masks, rows_in, splits_in
+from fewshot._sources import Row, holds_items, refuse_masks, rows_in, splits_in
 from fewshot._validation import PathLike
 
 _GOOD_WORDS = re.compile("good|ok|pass(ed)?|normal")
@@ -35,19 +35,32 @@ def open_defects(defects: object, kind: Kind | None) -> Items:
         return items
     if isinstance(defects, str | os.PathLike):
         root = Path(defects).expanduser()
-        folders = {Path(name).parent for name in items.names} - {root} if root.is_dir() else set()
-        labels = {folder.name for folder in folders}
-        for row in [] if root.is_dir() else rows_in([defects], IMAGES):
-            labels.update(
-                cell for name, cell in row.cells.items() if name.casefold() in _VERDICT_COLUMNS
-            )
-        good_labels = sorted(filter(read_verdict, labels))
+        good_labels = sorted(filter(read_verdict, _collect_verdicts(defects, items.names)))
         if good_labels:
             raise ValueError(
                 f"{root} also has pictures labelled {good_labels[0]!r}; pass only the defects"
             )
         refuse_masks(root, [items.names])
     return Items(items.names, kind)
+
+
+def _collect_verdicts(source: PathLike, pictures: list[str]) -> set[str]:
+    """Return the names of a folder's subfolders, or the cells in a table's columns of verdicts."""
+    root = Path(source).expanduser()
+    if root.is_dir():
+        folders = {Path(picture).parent for picture in pictures}
+        return {folder.name for folder in folders if folder != root}
+    return set().union(*_read_verdict_columns(rows_in([source], IMAGES)).values())
+
+
+def _read_verdict_columns(rows: list[Row]) -> dict[str, set[str]]:
+    """Return the different values in each column that may say which pictures are good."""
+    values: dict[str, set[str]] = {}
+    for row in rows:
+        for column, cell in row.cells.items():
+            if cell and column.casefold() in _VERDICT_COLUMNS:
+                values.setdefault(column, set()).add(cell)
+    return values
 
 
 def open_good_pictures(good: object, kind: Kind | None) -> Items:
@@ -65,9 +78,8 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
         return items if kind is None or items.names is None else Items(items.names, kind)
     source = _choose_folder(good) if Path(good).expanduser().is_dir() else good
     rows = rows_in([source], IMAGES)
-    for column in {name for row in rows for name in row.cells}:
-        labels = {row.cells.get(column, "") for row in rows} - {""}
-        if column.casefold() in _VERDICT_COLUMNS and (problem := _describe_mixture(labels)):
+    for column, labels in _read_verdict_columns(rows).items():
+        if problem := _describe_mixture(labels):
             raise MixedPictures(
                 f"the column {column!r} of {os.fspath(good)} has {problem}, but a detector takes "
                 "every picture for a good one; delete the rows of the defects, or delete that "

@@ -1,9 +1,12 @@
 """Scoring pictures by the bank of good patches, and by how much they resemble known defects.
 
-A tile's *signature* has two parts: how its worst patches differ from their nearest good ones, and
-its mean patch. A tile's score rises if its signature is nearer to that of a known defect than to
-that of any good picture's worst tile, and falls otherwise.
+A tile's *signature* has three parts. Its *difference* says how its worst patches differ from their
+nearest good ones. Its *look* is its mean patch. Its *profile* says which features hold most of the
+squared differences. A tile's score rises if these parts resemble those of the known defects more
+than those of the good pictures' worst tiles, and falls otherwise.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +17,18 @@ from fewshot._fitted import Scorer, Solution
 from fewshot._tiles import TILES_AT_ONCE
 from fewshot.anomalies._bank import Bank, score_tiles
 
-# For each part of a signature, the cosine to the nearest good picture is subtracted from that to
-# the nearest defect. These weights on the two differences were chosen on validation data.
-_PART_WEIGHTS = (0.4, 0.15)
+# These numbers were chosen on validation data.
+_DIFFERENCE_WEIGHT = 0.45
+_LOOK_WEIGHT = 0.1
+_PROFILE_SMOOTHING = 1.5  # The values of a profile have the mean 1.
+
+
+class _Parts(NamedTuple):
+    """The parts of some signatures, ready to be compared."""
+
+    difference: Tensor
+    look: Tensor
+    profile: Tensor
 
 
 class PatchScorer(Scorer):
@@ -28,10 +40,9 @@ class PatchScorer(Scorer):
         super().__init__(examples, solution)
         if solution:
             good = examples.signatures[examples.good]
-            self._centre = good.mean(0)
-            self._centre[0] = 0  # The first part is a difference already.
-            self._good = l2_normalize(good - self._centre)
-            self._defects = l2_normalize(solution["signatures"] - self._centre)
+            self._mean_look = good[:, 1].mean(0)
+            self._good = self._split(good)
+            self._defects = self._split(solution["signatures"])
 
     @classmethod
     def solve(cls, bank: Bank) -> "PatchScorer":
@@ -61,21 +72,26 @@ class PatchScorer(Scorer):
         assert bank.input_shape is not None
         return scores, functional.interpolate(maps, bank.input_shape[1:], mode="bilinear")
 
+    def _split(self, signatures: Tensor) -> _Parts:
+        difference, look, profile = signatures.unbind(-2)
+        # The difference tells the kinds of defect apart best at the earliest depth.
+        earliest = difference[..., : self.examples.widths[0]]
+        return _Parts(l2_normalize(earliest), l2_normalize(look - self._mean_look), profile)
+
     def _weigh(
         self,
         signatures: Tensor,
         without_good: Tensor | None = None,
         without_defects: Tensor | None = None,
     ) -> Tensor:
-        """Map ``(*, 2, D)`` signatures to factors. The masks leave some pictures out for each."""
-        centred = l2_normalize(signatures - self._centre)
-        exponent = torch.zeros_like(signatures[..., 0, 0])
-        for part, weight in enumerate(_PART_WEIGHTS):
-            to_good = _find_best_cosine(centred[..., part, :], self._good[:, part], without_good)
-            defects = self._defects[:, part]
-            to_defects = _find_best_cosine(centred[..., part, :], defects, without_defects)
-            exponent = exponent + weight * (to_defects - to_good)
-        return exponent.exp()
+        """Map ``(*, 3, D)`` signatures to factors. The masks leave some pictures out for each."""
+        own = self._split(signatures)
+        to_good = _measure_likeness(own, self._good, without_good)
+        to_defects = _measure_likeness(own, self._defects, without_defects)
+        good_profile = _average_profiles(self._good.profile, without_good)
+        defect_profile = _average_profiles(self._defects.profile, without_defects)
+        feature_weights = defect_profile / good_profile
+        return (to_defects - to_good).exp() * (own.profile * feature_weights).mean(-1)
 
     def score_left_out(self) -> tuple[list[float], list[float]]:
         """Return the scores that the good pictures and the known defects would get as new ones."""
@@ -85,9 +101,25 @@ class PatchScorer(Scorer):
             return scores.tolist(), []
         groups = bank.group_pictures()[bank.good]
         scores = scores * self._weigh(bank.signatures[bank.good], groups[:, None] == groups)
-        is_itself = torch.eye(len(self._defects), dtype=torch.bool, device=scores.device)
+        is_itself = torch.eye(len(bank.defects), dtype=torch.bool, device=scores.device)
         factors = self._weigh(self.solution["signatures"], without_defects=is_itself)
         return scores.tolist(), (self.solution["scores"] * factors).tolist()
+
+
+def _measure_likeness(own: _Parts, known: _Parts, is_left_out: Tensor | None) -> Tensor:
+    of_differences = _find_best_cosine(own.difference, known.difference, is_left_out)
+    of_looks = _find_best_cosine(own.look, known.look, is_left_out)
+    return _DIFFERENCE_WEIGHT * of_differences + _LOOK_WEIGHT * of_looks
+
+
+def _average_profiles(profiles: Tensor, is_left_out: Tensor | None) -> Tensor:
+    """Return the smoothed mean of ``(K, D)`` profiles. The mean of no profile is flat."""
+    if is_left_out is None:
+        return profiles.mean(0) + _PROFILE_SMOOTHING
+    weights = (~is_left_out).to(profiles)
+    n_profiles = weights.sum(1, keepdim=True)
+    means = torch.where(n_profiles > 0, weights @ profiles / n_profiles, 1)
+    return means + _PROFILE_SMOOTHING
 
 
 def _find_best_cosine(rows: Tensor, known: Tensor, is_left_out: Tensor | None) -> Tensor:

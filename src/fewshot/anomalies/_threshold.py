@@ -1,4 +1,4 @@
-"""Estimating the score that only a given share of good pictures exceeds."""
+"""Estimating the score that only a given share of good pictures exceeds, and describing it."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fewshot._validation import warn
 
 MIN_SCORES_FOR_CURVE = 5
 _SHARE_CALLED_ODD = 0.01  # About this share of ordinary scores is taken for odd ones.
@@ -76,3 +78,38 @@ def _find_t_quantile(share: float, degrees_of_freedom: float) -> float:
         (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
     ]
     return float(sum(term / degrees_of_freedom**power for power, term in enumerate(terms)))
+
+
+def warn_of_few_parts(n_pictures: int, n_parts: int, false_alarms: float) -> None:
+    """Say what the threshold can promise, if the good pictures show few different parts."""
+    if n_parts < n_pictures:
+        warn(
+            f"the {n_pictures} good pictures form {n_parts} groups of near copies, so the "
+            f"threshold is set as for {n_parts} different parts; if the groups are variants of the "
+            "product, fit one detector for each variant"
+        )
+    if n_parts == 1:
+        warn("one good picture can only place a threshold that is rough; add more, or calibrate")
+    elif n_parts < MIN_SCORES_FOR_CURVE and false_alarms < 1 / (n_parts + 1):
+        warn(
+            f"{n_parts} good pictures can only place a threshold that gives about "
+            f"{_percent(1 / (n_parts + 1))} of false alarms; {MIN_SCORES_FOR_CURVE} are needed for "
+            f"{_percent(false_alarms)}"
+        )
+
+
+def describe_false_alarms(n_parts: int, false_alarms: float) -> str:
+    """Return a sentence on how many good pictures will fail."""
+    if n_parts == 1:
+        return "The threshold is rough, because it comes from changed copies of the one picture."
+    lowest_seen = 1 / (n_parts + 1)
+    if n_parts < MIN_SCORES_FOR_CURVE:
+        false_alarms = max(false_alarms, lowest_seen)
+    line = f"Expect about {_percent(false_alarms)} of new good pictures to fail."
+    if false_alarms < lowest_seen:
+        line += f" That is an estimate, as {n_parts} pictures cannot show so low a rate."
+    return line
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%"

@@ -154,11 +154,9 @@ def choose_items(
     answers = []
     if classifier is not None:
         state = classifier.get_state()
-        outputs = classifier.measure(
-            state, candidates.embeddings[rows].to(state.examples.embeddings)
-        )
-        arrays = {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
-        answers = state.rule.with_rejection(False).answer(arrays, [None] * len(rows), None)
+        chosen = candidates.embeddings[rows].to(state.examples.embeddings)
+        outputs = classifier.measure_for_rule(state, chosen)
+        answers = state.rule.with_rejection(False).answer(outputs, [None] * len(rows), None)
     return candidates.positions[rows].tolist(), answers
 
 
@@ -237,13 +235,8 @@ class _Embedder:
         for batch in self._compute([each for each in positions if keys[each] not in rows]):
             rows |= {keys[position]: row for position, row in batch}
             # A file may have changed since its key was made.
-            cache.write(
-                {
-                    keys[each]: row
-                    for each, row in batch
-                    if cache.make_key(names[each]) == keys[each]
-                }
-            )
+            unchanged = [each for each, _ in batch if cache.make_key(names[each]) == keys[each]]
+            cache.write({keys[each]: rows[keys[each]] for each in unchanged})
         return {position: rows[key] for position, key in keys.items() if key in rows}
 
     def _compute(self, positions: list[int]) -> Iterator[list[tuple[int, Tensor]]]:
