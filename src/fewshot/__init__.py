@@ -6,6 +6,9 @@ from fewshot._lazy import export_lazily
 
 if TYPE_CHECKING:
     from fewshot import (
+        _media as _media,
+        _rules as _rules,
+        _sources as _sources,
         anomalies as anomalies,
         classifiers as classifiers,
         datasets as datasets,
@@ -51,7 +54,10 @@ __all__ = [
 __version__ = "0.3.0"
 
 # Modules and names are imported on first use, so that --help and the runtime need no torch.
-_PUBLIC_MODULES = [
+_MODULES = [
+    "_media",
+    "_rules",
+    "_sources",
     "anomalies",
     "classifiers",
     "datasets",
@@ -80,4 +86,4 @@ _NAMES_BY_MODULE = {
     "training": ["TrainConfig", "train"],
 }
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = export_lazily(__name__, _NAMES_BY_MODULE, _PUBLIC_MODULES)
+    __getattr__, __dir__ = export_lazily(__name__, _NAMES_BY_MODULE, _MODULES)

@@ -29,6 +29,7 @@ def export_lazily(
         return value
 
     def list_attributes() -> list[str]:
-        return sorted([*sys.modules[package].__all__, *modules])
+        public_modules = [name for name in modules if not name.startswith("_")]
+        return sorted([*sys.modules[package].__all__, *public_modules])
 
     return get_attribute, list_attributes

@@ -24,6 +24,7 @@ from fewshot._media import (
     combine_unreadable,
     is_frame,
     kind_of,
+    name_media,
     read_ahead,
     read_measurements,
     rebuild_preparation,
@@ -78,7 +79,7 @@ class _ExportedModel(Generic[R]):
             )
         self.preprocess = self._file.preprocess
         self.text_columns = self._file.text_columns
-        self.media = "tensors" if self._file.kind is None else f"{self._file.kind.name}s"
+        self.media = name_media(self._file.kind)
         self.contents = self._file.contents
 
     def answers(self, inputs: Any) -> Iterator[Any]:

@@ -45,14 +45,17 @@ def test_mistakes_are_one_line(cli, run, photos, monkeypatch):
     assert "'onnx' extra" in cli("export", "m.pt", "m.onnx", fails=True)
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate", "fit", "predict", "export", "recipes"])
+@pytest.mark.parametrize(
+    "command",
+    ["train", "evaluate", "fit", "predict", "suggest", "info", "calibrate", "export", "recipes"],
+)
 def test_every_command_has_help(command, cli):
     assert cli(command, "--help").startswith(f"usage: fewshot {command} ")
 
 
 @pytest.mark.slow
 def test_building_the_parser_imports_no_large_library():
-    code = "import sys; from fewshot.cli._main import build_parser; build_parser([])"
+    code = "import sys; from fewshot.cli._main import build_parser; build_parser()"
     loaded = python("-c", f"{code}; print(*sys.modules)").split()
     assert not {"torch", "numpy", "PIL"} & set(loaded)
 

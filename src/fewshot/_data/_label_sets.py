@@ -31,16 +31,22 @@ def spell_like(labels: list[Any], classes: Sequence[Label]) -> list[Any]:
     """Turn the names of folders into their classes, and numbers into integers if those are."""
     from fewshot._sources import folder_name_of
 
-    spelled = set(flatten_labels(labels))
-    meanings: dict[Any, Label] = {folder_name_of(label): label for label in classes}
-    if classes and isinstance(classes[0], int):
-        if not all(_INTEGER.fullmatch(str(label)) for label in spelled):
-            return labels
-        meanings = {label: int(label) for label in spelled}
-    meanings |= {label: label for label in classes}
+    names = set(flatten_labels(labels))
+    class_of: dict[Any, Label]
+    if not classes or isinstance(classes[0], str):
+        class_of = {folder_name_of(label): label for label in classes}
+        class_of |= {label: label for label in classes}  # A class's own name comes first.
+    elif all(_INTEGER.fullmatch(str(name)) for name in names):
+        class_of = {name: int(name) for name in names}
+    else:
+        return labels
+
+    def translate(name: Label) -> Label:
+        return class_of.get(name, name)
+
     if labels and isinstance(labels[0], tuple):
-        return [tuple(sorted(meanings.get(each, each) for each in row)) for row in labels]
-    return [meanings.get(label, label) for label in labels]
+        return [tuple(sorted(map(translate, row))) for row in labels]
+    return list(map(translate, labels))
 
 
 def read_label_sets(labels: Any, classes: Sequence[Label] = ()) -> list[LabelSet]:

@@ -41,6 +41,7 @@ from fewshot._media._kind import (
     is_hidden_or_system as is_hidden_or_system,
     is_raw as is_raw,
     kind_of as kind_of,
+    name_media as name_media,
     path_and_text as path_and_text,
     rebuild_preparation as rebuild_preparation,
     refuse_bare_text as refuse_bare_text,

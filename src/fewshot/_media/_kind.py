@@ -175,6 +175,11 @@ def kind_of(preprocess: object) -> Kind | None:
     return None
 
 
+def name_media(kind: Kind | None) -> str:
+    """Return the word for what a model reads, such as ``"images"``."""
+    return "tensors" if kind is None else f"{kind.name}s"
+
+
 def is_raw(item: object) -> bool:
     """Whether an item must be prepared before it can go into a batch, as a path or a picture."""
     if isinstance(item, os.PathLike | bytes):

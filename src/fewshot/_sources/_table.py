@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from fewshot._media import Kind
+from fewshot._media import Kind, TextFile
 from fewshot._sources._cells import QUOTE_ADVICE, from_cell, is_number, is_table_file
 from fewshot._sources._columns import (
     ColumnOptions,
@@ -68,6 +68,11 @@ class Row(NamedTuple):
     cells: Mapping[str, str] = {}
     labels: tuple[str, ...] = ()
     parts: Mapping[str, str] = {}
+
+    @property
+    def text_file(self) -> str | None:
+        """The path of the file, if the item is the whole text of one."""
+        return self.item.path if isinstance(self.item, TextFile) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

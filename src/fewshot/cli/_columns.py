@@ -1,22 +1,18 @@
 """Applying the flags that name a table's columns, and telling the user which columns are read."""
 
+from __future__ import annotations
+
 import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fewshot._media import IMAGES, Kind, kind_of
-from fewshot._sources import (
-    describe_columns,
-    find_table,
-    is_table_file,
-    kind_in,
-    read_table,
-    with_default_text_columns,
-    with_several_labels,
-)
+import fewshot
 from fewshot._validation import PathLike
 from fewshot.cli._terminal import print_message
+
+if TYPE_CHECKING:
+    from fewshot._media import Kind
 
 
 def add_columns(parser: ArgumentParser, *, with_separator: bool = False) -> None:
@@ -70,7 +66,7 @@ def _apply_column_flags(path: str, arguments: Namespace) -> PathLike:
     """Return the table at ``path`` with the named columns. Without such flags, return the path."""
     if not names_columns(arguments) and arguments.label_separator is None:
         return path
-    return read_table(
+    return fewshot._sources.read_table(
         path,
         text_column=arguments.text_column,
         path_column=arguments.path_column,
@@ -88,14 +84,14 @@ def read_if_table(path: str, arguments: Namespace, model: Any, *, labelled: bool
     """
     source = _apply_column_flags(path, arguments)
     if model is not None:
-        source = with_default_text_columns(source, model.text_columns)
+        source = fewshot._sources.with_default_text_columns(source, model.text_columns)
     if Path(path).expanduser().is_dir():
         return source
     # The library says which columns it uses only if there is doubt. The commands always say so.
     warnings.filterwarnings("ignore", "In .*, the .* is read from the column")
-    table = find_table(source, labelled)
+    table = fewshot._sources.find_table(source, labelled)
     if table is not None and model is not None and labelled and model.multi_label:
-        return with_several_labels(table, model.examples.label_separator)
+        return fewshot._sources.with_several_labels(table, model.examples.label_separator)
     return table or source
 
 
@@ -105,17 +101,17 @@ def open_image_data(path: str | None, arguments: Namespace) -> PathLike | None:
         if names_columns(arguments):
             raise ValueError("the flags for columns describe a table; pass that table as --data")
         return None
-    if not is_table_file(path) and not names_columns(arguments):
+    if not fewshot._sources.is_table_file(path) and not names_columns(arguments):
         return path
     table = read_if_table(path, arguments, None, labelled=True)
-    kind = kind_in(table)
-    note_columns(table, kind if kind.are_files else IMAGES, labelled=True)
+    kind = fewshot._sources.kind_in(table)
+    note_columns(table, kind if kind.are_files else fewshot._media.IMAGES, labelled=True)
     return table
 
 
 def require_input_kind(preprocess: object) -> Kind:
     """Return the kind of input that a model or an encoder reads, if it reads files or texts."""
-    kind = kind_of(preprocess)
+    kind = fewshot._media.kind_of(preprocess)
     if kind is None:
         raise ValueError(
             "the model was fitted on tensors, so it cannot read images or texts; "
@@ -126,6 +122,6 @@ def require_input_kind(preprocess: object) -> Kind:
 
 def note_columns(source: PathLike, kind: Kind, *, labelled: bool) -> None:
     """Say on stderr which columns are read, if the source is a table."""
-    description = describe_columns(source, kind, labelled=labelled)
+    description = fewshot._sources.describe_columns(source, kind, labelled=labelled)
     if description is not None:
         print_message("note", description)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import fewshot
 from fewshot._display import Table
 from fewshot._loading import find_model_class, is_onnx
-from fewshot._sources import labelled_rows, splits_in
 from fewshot.cli._columns import (
     add_columns,
     note_columns,
@@ -30,7 +29,6 @@ from fewshot.cli._flags import (
     select_flags,
     spell_flag,
 )
-from fewshot.cli._sheets import check_sheet, save_mistakes
 from fewshot.cli._terminal import print_report, print_table, printable
 
 if TYPE_CHECKING:
@@ -150,6 +148,8 @@ def _refuse_flags(arguments: Namespace, names: tuple[str, ...], purpose: str, fo
 
 def _test_model(arguments: Namespace) -> None:
     """Compare a model's answers with the labels of a folder or a table."""
+    from fewshot.cli._sheets import check_sheet, save_mistakes
+
     model = open_model(arguments.encoder, arguments.device)
     options = select_flags(model.report, model.rule.kind, arguments, "reject")
     kind = require_input_kind(model.preprocess)
@@ -158,7 +158,7 @@ def _test_model(arguments: Namespace) -> None:
             "testing a model needs labelled data; pass --data with a table, "
             "or with a folder that has one subfolder per class"
         )
-    splits = splits_in(Path(arguments.data).expanduser())
+    splits = fewshot._sources.splits_in(Path(arguments.data).expanduser())
     if splits is not None and not model.needs_labels:  # This is a product in MVTec's layout.
         arguments.data = str(splits.held_out[-1])
     elif splits is not None:
@@ -169,7 +169,7 @@ def _test_model(arguments: Namespace) -> None:
     data = read_if_table(arguments.data, arguments, model, labelled=True)
     note_columns(data, kind, labelled=True)
     if arguments.sheet:
-        test_files = [row.item for row in labelled_rows(data, kind)]
+        test_files = [row.item for row in fewshot._sources.labelled_rows(data, kind)]
         check_sheet(arguments.sheet, kind, [arguments.encoder, *test_files, *model.examples.names])
 
     scorecard = model.report(data, progress=True, **options).show(kind)

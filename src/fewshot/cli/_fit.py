@@ -8,15 +8,6 @@ from typing import Any
 
 import fewshot
 from fewshot._loading import is_onnx
-from fewshot._sources import (
-    Table,
-    as_table,
-    describe_columns,
-    is_table_file,
-    splits_in,
-    with_default_text_columns,
-    with_several_labels,
-)
 from fewshot._validation import PathLike, warn
 from fewshot.cli._columns import add_columns, note_columns, read_if_table, require_input_kind
 from fewshot.cli._flags import (
@@ -172,7 +163,7 @@ def run(arguments: Namespace) -> None:
     # The examples may be a folder of splits, such as train/ and test/.
     splits = None
     if arguments.examples is not None and not arguments.remove:
-        splits = splits_in(Path(arguments.examples).expanduser())
+        splits = fewshot._sources.splits_in(Path(arguments.examples).expanduser())
     # The lock makes two commands on one file take turns, so that neither loses the other's work.
     with locked_file(arguments.out):
         if arguments.add or arguments.remove:
@@ -181,10 +172,10 @@ def run(arguments: Namespace) -> None:
             model, examples = _make_model(arguments)
         model.save(arguments.out)
 
-    if isinstance(examples, Table):
+    if isinstance(examples, fewshot._sources.Table):
         kind = require_input_kind(model.preprocess)
         labelled = model.needs_labels and not arguments.remove
-        print(printable(describe_columns(examples, kind, labelled=labelled)))
+        print(printable(fewshot._sources.describe_columns(examples, kind, labelled=labelled)))
     if splits is not None:
         print(f"Learned from {printable(splits.train)}")
     print_report(model.summarize())
@@ -214,8 +205,8 @@ def _make_model(arguments: Namespace) -> tuple[Any, PathLike | None]:
         select_flags(None, kind, arguments, "outsiders")
     labelled = kind != "anomaly detector"
     examples = _open_examples(arguments, None, labelled)
-    if kind == "multi-label classifier" and isinstance(examples, Table):
-        examples = with_several_labels(examples)
+    if kind == "multi-label classifier" and isinstance(examples, fewshot._sources.Table):
+        examples = fewshot._sources.with_several_labels(examples)
     model = makers[kind](examples, device=parse_device(arguments.device), progress=True, **options)
     if arguments.outsiders:
         try:
@@ -261,9 +252,10 @@ def _open_examples(arguments: Namespace, model: Any, labelled: bool) -> PathLike
 
 
 def _calibrate_on_outsiders(model: Any, outsiders: PathLike) -> None:
-    if is_table_file(outsiders):
+    if fewshot._sources.is_table_file(outsiders):
         kind = require_input_kind(model.preprocess)
-        outsiders = as_table(with_default_text_columns(outsiders, model.text_columns))
+        outsiders = fewshot._sources.with_default_text_columns(outsiders, model.text_columns)
+        outsiders = fewshot._sources.as_table(outsiders)
         try:
             note_columns(outsiders, kind, labelled=False)
         except ValueError:

@@ -35,6 +35,15 @@ class Overlay(NamedTuple):
             return None
         return cls(to_levels(answer.heatmap, model.threshold), model.preprocess.white, answer.score)
 
+    def save(self, picture: str, target: Path) -> None:
+        """Save a picture with this map laid over it."""
+        tags = PngImagePlugin.PngInfo()
+        tags.add_text(_TAG, _SIGNATURE)
+        drawn = lay_over(picture, self.levels, self.white)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Stronger compression would take seconds for a photo.
+        drawn.save(target, "PNG", pnginfo=tags, compress_level=1)
+
 
 def plan_heatmaps(folder: str, pictures: Sequence[str]) -> dict[str, Path]:
     """Return the file for each picture's heat map. Refuse to replace any other kind of file.
@@ -84,13 +93,3 @@ def _is_heatmap(path: Path) -> bool:
             return image.info.get(_TAG) == _SIGNATURE
     except (OSError, Image.DecompressionBombError):
         return False
-
-
-def save_heatmap(picture: str, overlay: Overlay, target: Path) -> None:
-    """Save a picture with its heat map laid over it."""
-    tags = PngImagePlugin.PngInfo()
-    tags.add_text(_TAG, _SIGNATURE)
-    drawn = lay_over(picture, overlay.levels, overlay.white)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Stronger compression would take seconds for a photo.
-    drawn.save(target, "PNG", pnginfo=tags, compress_level=1)

@@ -4,9 +4,9 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+import fewshot
 from fewshot._display import Table
 from fewshot._loading import is_onnx, load
-from fewshot._media import kind_of
 from fewshot.cli._terminal import print_report
 
 # The values that are printed under the encoder, if the model has them.
@@ -61,8 +61,8 @@ def _describe(path: str) -> dict[str, Any]:
         from fewshot._fitted import describe_contents
 
         contents = describe_contents(model)
-    kind = kind_of(model.preprocess)
-    record = {"kind": model.rule.kind, "media": "tensors" if kind is None else f"{kind.name}s"}
+    kind = fewshot._media.kind_of(model.preprocess)
+    record = {"kind": model.rule.kind, "media": fewshot._media.name_media(kind)}
     record |= {"encoder": None} | contents | model.rule.to_values()
     target = record.pop("target", None)
     if target is not None and not target["is_stale"]:

@@ -1,7 +1,8 @@
 """The start of every command: reading its flags, running it, and reporting what went wrong.
 
 Each command is one file, with the functions ``add_arguments`` and ``run``. Importing such a file
-must not import torch, so that ``--help`` is quick and an ONNX file can be served without torch.
+must import neither NumPy nor torch, so that ``--help`` is quick and an ONNX file can be served
+without torch. So it writes ``fewshot.fitting.fit``, which imports that package on first use.
 """
 
 import argparse

@@ -1,5 +1,7 @@
 """``fewshot predict``. With an ONNX file and no ``--sheet``, it imports no torch."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -7,14 +9,11 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import fewshot
 from fewshot._display import Picture, Prediction
 from fewshot._loading import is_onnx
-from fewshot._media import Kind, TextFile, UnreadableFile, combine_unreadable
-from fewshot._rules import ClassRule, DefectRule
-from fewshot._sources import Row, format_csv_row, is_table_file, rows_in, to_cell
 from fewshot._validation import PathLike, warn
 from fewshot.cli._columns import (
     add_columns,
@@ -29,10 +28,13 @@ from fewshot.cli._flags import (
     parse_share,
     select_flags,
 )
-from fewshot.cli._heatmaps import Overlay, plan_heatmaps, save_heatmap
-from fewshot.cli._sheets import check_sheet, save_answers
-from fewshot.cli._sorting import Sorter, refuse_among_inputs
 from fewshot.cli._terminal import printable
+
+if TYPE_CHECKING:
+    from fewshot._media import Kind, UnreadableFile
+    from fewshot._sources import Row
+    from fewshot.cli._heatmaps import Overlay
+    from fewshot.cli._sorting import Sorter
 
 
 class _Result(NamedTuple):
@@ -103,11 +105,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     """Print an answer for each input, as soon as it is known."""
+    from fewshot.cli._sheets import check_sheet, save_answers
+    from fewshot.cli._sorting import Sorter
+
     if arguments.json and arguments.csv:
         raise ValueError("--json and --csv are two forms of the output; pass only one of them")
     model, options = _open_model(arguments)
     kind = require_input_kind(model.preprocess)
-    rows = rows_in(_open_sources(arguments, model), kind)
+    rows = fewshot._sources.rows_in(_open_sources(arguments, model), kind)
     items = [row.item for row in rows if row.item]
     if arguments.sheet:
         examples = [] if is_onnx(arguments.model) else model.examples.names
@@ -115,7 +120,7 @@ def run(arguments: Namespace) -> None:
     heatmap_files = _plan_heatmaps(arguments, model, items)
     sorter = None
     if arguments.sort_into is not None:
-        sorter = Sorter(arguments.sort_into, arguments.images, items, kind)
+        sorter = Sorter(arguments.sort_into, arguments.images, rows, kind)
     _warn_of_weak_classifier(model.rule, arguments)
     errors: list[UnreadableFile] = []
     results: Iterable[_Result] = _match_with_rows(
@@ -163,7 +168,7 @@ def _open_model(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
 
 
 def _warn_of_weak_classifier(rule: object, arguments: Namespace) -> None:
-    if not isinstance(rule, ClassRule):
+    if not isinstance(rule, fewshot._rules.ClassRule):
         return
     if len(rule.classes) == 1 and not (arguments.reject or arguments.keep or arguments.csv):
         warn(
@@ -176,11 +181,11 @@ def _warn_of_weak_classifier(rule: object, arguments: Namespace) -> None:
 
 def _open_sources(arguments: Namespace, model: Any) -> list[PathLike]:
     """Return the inputs, with each table opened. Files and folders may stand beside the tables."""
-    has_tables = any(is_table_file(path) for path in arguments.images)
+    has_tables = any(fewshot._sources.is_table_file(path) for path in arguments.images)
     sources: list[PathLike] = []
     for path in arguments.images:
         # With flags for columns, a file such as data.txt is meant as a table too.
-        if is_table_file(path) or (names_columns(arguments) and not has_tables):
+        if fewshot._sources.is_table_file(path) or (names_columns(arguments) and not has_tables):
             table = read_if_table(path, arguments, model, labelled=False)
             note_columns(table, require_input_kind(model.preprocess), labelled=False)
             sources.append(table)
@@ -193,6 +198,8 @@ def _match_with_rows(
     model: Any, answers: Iterator[Any], rows: Sequence[Row], errors: list[UnreadableFile]
 ) -> Iterator[_Result]:
     """Yield the result for each row. The error of an unreadable file goes to ``errors`` instead."""
+    from fewshot.cli._heatmaps import Overlay
+
     for row in rows:
         answer = next(answers) if row.item else None
         if answer is None:
@@ -221,9 +228,12 @@ def _collect_pictures(
 
 
 def _plan_heatmaps(arguments: Namespace, model: Any, items: Sequence[str]) -> dict[str, Path]:
+    from fewshot.cli._heatmaps import plan_heatmaps
+    from fewshot.cli._sorting import refuse_among_inputs
+
     if arguments.heatmaps is None:
         return {}
-    if not isinstance(model.rule, DefectRule):
+    if not isinstance(model.rule, fewshot._rules.DefectRule):
         raise ValueError(
             "--heatmaps needs a detector of defects, but this model is a classifier; make a "
             "detector with fewshot fit --anomalies, or leave out --heatmaps"
@@ -236,22 +246,22 @@ def _save_heatmaps(results: Iterable[_Result], files: dict[str, Path]) -> Iterat
     """Pass the results on as they come, and save the heat map of each one that has a file."""
     for result in results:
         if result.row.item in files and result.overlay is not None:
-            save_heatmap(result.row.item, result.overlay, files[result.row.item])
+            result.overlay.save(result.row.item, files[result.row.item])
         yield result
 
 
 def _sort_files(results: Iterable[_Result], sorter: Sorter) -> Iterator[_Result]:
     """Pass the results on as they come, and copy the file of each."""
     for result in results:
-        if result.prediction is not None or isinstance(result.row.item, TextFile):
-            sorter.copy(result.row.item, result.prediction.labels if result.prediction else [])
+        if result.prediction is not None or result.row.text_file:
+            sorter.copy(result.row, result.prediction.labels if result.prediction else [])
         yield result
     sorter.report()
 
 
 def _report_bad_inputs(errors: Sequence[UnreadableFile], rows: Sequence[Row]) -> None:
     if errors:
-        raise combine_unreadable(errors)
+        raise fewshot._media.combine_unreadable(errors)
     # A blank line is no mistake, but a row that has everything except its text is one.
     empty_places = [row.place for row in rows if not row.item and any(row.cells.values())]
     if empty_places:
@@ -266,7 +276,7 @@ def _report_bad_inputs(errors: Sequence[UnreadableFile], rows: Sequence[Row]) ->
 
 def _print_lines(results: Iterable[_Result]) -> None:
     for row, prediction, _ in results:
-        name = row.item.path if isinstance(row.item, TextFile) else row.item
+        name = row.text_file or row.item
         cells = [] if prediction is None else [name, *prediction.line]
         print("\t".join(printable(cell) for cell in cells), flush=True)
 
@@ -276,7 +286,7 @@ def _print_json(results: Iterable[_Result], kind: Kind, columns: Sequence[str]) 
     is_empty = True
     for row, prediction, _ in results:
         answer = dict.fromkeys(columns) if prediction is None else prediction.record
-        file = {"path": row.item.path} if isinstance(row.item, TextFile) else {}
+        file = {"path": row.text_file} if row.text_file else {}
         record = json.dumps({**file, kind.column: row.item, **answer}, indent=1)
         separator = "[\n" if is_empty else ",\n"
         print(separator + textwrap.indent(record, " "), end="", flush=True)
@@ -311,11 +321,11 @@ def list_other_columns(rows: Iterable[Row]) -> list[str]:
 
 def print_csv_row(values: Iterable[object]) -> None:
     """Print one row, in which a spreadsheet will take no text for a formula."""
-    cells = [to_cell(_format_value(value)) for value in values]
+    cells = [fewshot._sources.to_cell(_format_value(value)) for value in values]
     if sys.stdout.isatty():
         # Only a terminal needs control codes to be escaped. A file gets the exact text.
         cells = [_escape_each_line(cell) for cell in cells]
-    print(format_csv_row(cells), flush=True)
+    print(fewshot._sources.format_csv_row(cells), flush=True)
 
 
 def _format_value(value: object) -> str:

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from fewshot._media import Kind, TextFile, digest_bytes
-from fewshot._sources import UNLABELLED_FOLDER, folder_name_of
+from fewshot._media import Kind, digest_bytes
+from fewshot._sources import UNLABELLED_FOLDER, Row, folder_name_of
 from fewshot.cli._terminal import printable
 
 _MAX_STEM_BYTES = 200  # This leaves room for a suffix in the 255 bytes that a name may have.
@@ -31,9 +31,9 @@ class Sorter:
     """Copies files into subfolders. It never moves a file, and never replaces one."""
 
     def __init__(
-        self, folder: str, sources: Sequence[str], items: Sequence[str], kind: Kind
+        self, folder: str, sources: Sequence[str], rows: Sequence[Row], kind: Kind
     ) -> None:
-        if not kind.are_files and not all(isinstance(item, TextFile) for item in items):
+        if not kind.are_files and not all(row.text_file for row in rows):
             raise ValueError(
                 "--sort-into copies files, but these texts are lines or rows; pass a folder with "
                 "one .txt file for each text, or leave out --sort-into"
@@ -44,9 +44,9 @@ class Sorter:
             raise ValueError(f"--sort-into needs a folder, but {folder} is a file")
         self._source_of: dict[Path, Path] = {}  # For each copy, the file that it was made from.
 
-    def copy(self, item: str, labels: Iterable[object]) -> None:
+    def copy(self, row: Row, labels: Iterable[object]) -> None:
         """Copy an item's file into the folder of each label. Without a label, it is unlabelled."""
-        path = item.path if isinstance(item, TextFile) else item
+        path = row.text_file or row.item
         source = Path(path).resolve()
         name = os.path.basename(path)
         for folder_name in list(map(folder_name_of, labels)) or [UNLABELLED_FOLDER]:

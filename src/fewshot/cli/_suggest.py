@@ -1,24 +1,15 @@
 """``fewshot suggest``, which prints a sheet of the items that are most worth labelling."""
 
+from __future__ import annotations
+
 import json
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fewshot
 from fewshot._display import Picture
-from fewshot._media import Kind
-from fewshot._sources import (
-    TEXT_COLUMNS,
-    UNLABELLED_FOLDER,
-    Row,
-    is_table_file,
-    kind_in_pool,
-    kind_of_files,
-    named_text_columns,
-    rows_in,
-)
 from fewshot._validation import PathLike
 from fewshot.cli._columns import (
     add_columns,
@@ -35,9 +26,11 @@ from fewshot.cli._flags import (
     parse_device,
 )
 from fewshot.cli._predict import list_other_columns, print_csv_row
-from fewshot.cli._sheets import check_sheet, save_answers
-from fewshot.cli._sorting import Sorter
 from fewshot.cli._terminal import print_message
+
+if TYPE_CHECKING:
+    from fewshot._media import Kind
+    from fewshot._sources import Row
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -88,12 +81,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     """Print the suggestions as a CSV whose ``label`` column is for the user to fill in."""
     from fewshot._data import Items
+    from fewshot.cli._sheets import check_sheet, save_answers
+    from fewshot.cli._sorting import Sorter
 
     if arguments.model is not None and arguments.encoder is not None:
         raise ValueError("a model brings its own encoder; pass only one of --model and --encoder")
     model = None if arguments.model is None else open_model(arguments.model, arguments.device)
     pool: PathLike = arguments.pool
-    if is_table_file(pool) or names_columns(arguments):
+    if fewshot._sources.is_table_file(pool) or names_columns(arguments):
         pool = read_if_table(arguments.pool, arguments, model, labelled=False)
     device = parse_device(arguments.device)
     encoder = None
@@ -101,7 +96,7 @@ def run(arguments: Namespace) -> None:
         encoder = fewshot.fitting.load_given_encoder(arguments.encoder, device)
     kind = _find_kind(encoder if model is None else model, pool)
     note_columns(pool, kind, labelled=False)
-    rows = rows_in([pool], kind)
+    rows = fewshot._sources.rows_in([pool], kind)
     items = [row.item for row in rows]
     if arguments.sheet:
         files_of_model = [] if model is None else [arguments.model, *model.examples.names]
@@ -109,7 +104,7 @@ def run(arguments: Namespace) -> None:
 
     sorter = None
     if arguments.sort_into is not None:
-        sorter = Sorter(arguments.sort_into, [arguments.pool], items, kind)
+        sorter = Sorter(arguments.sort_into, [arguments.pool], rows, kind)
     positions, guesses = fewshot.fitting.choose_items(
         Items(items, kind),
         arguments.n,
@@ -124,7 +119,7 @@ def run(arguments: Namespace) -> None:
     labels = None if model is None else [model.rule.show(each).cells[0] for each in guesses]
     if sorter is not None:
         for row in chosen:
-            sorter.copy(row.item, [])
+            sorter.copy(row, [])
         sorter.report()
     _print_sheet(chosen, kind, labels, pool, list_other_columns(rows))
     print_message("note", _advise(arguments, model))
@@ -136,7 +131,7 @@ def run(arguments: Namespace) -> None:
 def _find_kind(reader: object, pool: PathLike) -> Kind:
     """Return what a model or an encoder reads. Without either, look at the pool."""
     if reader is None:
-        return kind_in_pool(pool)
+        return fewshot._sources.kind_in_pool(pool)
     return require_input_kind(getattr(reader, "preprocess", None))
 
 
@@ -150,7 +145,7 @@ def _print_sheet(
     """Print each item with an empty label, the model's guess, and its other cells in the pool."""
     # Paths are absolute, so that fit finds the files wherever the sheet is saved.
     items = [os.path.abspath(row.item) if kind.are_files else row.item for row in rows]
-    text_columns = list(rows[0].parts) if rows and named_text_columns(pool) else []
+    text_columns = list(rows[0].parts) if rows and fewshot._sources.named_text_columns(pool) else []
     if text_columns == ["text"] or {"label", "guess"} & set(map(str.casefold, text_columns)):
         text_columns = []
     columns: dict[str, Sequence[object]] = {
@@ -162,11 +157,12 @@ def _print_sheet(
     if kind.are_files:
         columns["number"] = range(1, len(rows) + 1)  # The pictures of --sheet have these numbers.
     if text_columns:  # With this column, fit reads the sheet as the pool was read.
-        columns[TEXT_COLUMNS] = [json.dumps(text_columns, ensure_ascii=False)] * len(rows)
+        names = json.dumps(text_columns, ensure_ascii=False)
+        columns[fewshot._sources.TEXT_COLUMNS] = [names] * len(rows)
     for name in other_columns:
         other_cells = [row.cells.get(name, "") for row in rows]
         new_name = name
-        if not kind.are_files and kind_of_files(other_cells):
+        if not kind.are_files and fewshot._sources.kind_of_files(other_cells):
             new_name = f"given_{name}"  # Otherwise, fit could take the files for the items.
         # For example, the pool's own "label" column becomes "given_label".
         while new_name in columns or new_name.casefold() in columns:
@@ -181,10 +177,10 @@ def _print_sheet(
 def _advise(arguments: Namespace, model: Any) -> str:
     if arguments.sort_into is not None:
         flags = "" if model is None else f" with --add --out {arguments.model}"
+        unlabelled = os.path.join(arguments.sort_into, fewshot._sources.UNLABELLED_FOLDER)
         return (
             f"make a folder for each class in {arguments.sort_into}, drag the files there from "
-            f"{os.path.join(arguments.sort_into, UNLABELLED_FOLDER)}, and then pass "
-            f"{arguments.sort_into} to fewshot fit{flags}"
+            f"{unlabelled}, and then pass {arguments.sort_into} to fewshot fit{flags}"
         )
     if model is None:
         return "fill in the label column, and then pass the sheet to fewshot fit"

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import fewshot
 from fewshot._display import Table
-from fewshot._sources import is_table_file
 from fewshot._validation import Size, bounds_of
 from fewshot.cli._columns import add_columns, open_image_data
 from fewshot.cli._flags import (
@@ -195,7 +194,8 @@ def _names_data(argument: str) -> bool:
         return False
     if Path(argument).expanduser().is_dir():
         return True
-    return is_table_file(argument) and not argument.lower().endswith(".json")  # That is a recipe.
+    is_recipe_file = argument.lower().endswith(".json")
+    return fewshot._sources.is_table_file(argument) and not is_recipe_file
 
 
 def _apply_flags(recipe: Recipe, arguments: Namespace) -> Recipe:

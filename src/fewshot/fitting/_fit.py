@@ -9,7 +9,7 @@ from torch import nn
 from fewshot._core import Device
 from fewshot._data import Items, open_examples, preprocess_of
 from fewshot._fitted import FittedModel
-from fewshot._media import IMAGES, TEXTS, kind_of
+from fewshot._media import IMAGES, TEXTS, kind_of, name_media
 from fewshot._validation import PathLike, check_share, describe_type, select_options, warn
 from fewshot.classifiers import (
     DEFAULT_KEEP,
@@ -246,7 +246,7 @@ def _open_names(
 
 
 def _check_media(media: str | None, items: Items) -> None:
-    found = "embeddings" if items.kind is None else f"{items.kind.name}s"
+    found = name_media(items.kind)
     if media not in (None, found):
         raise ValueError(f"media is {media!r}, but the model would read {found}; leave it out")
 
