@@ -6,7 +6,6 @@ from fewshot._data._containers import (
 )
 from fewshot._data._data_sets import (
     FileDataset as FileDataset,
-    is_hugging_face_dataset as is_hugging_face_dataset,
     preprocess_of as preprocess_of,
     unwrap_datasets as unwrap_datasets,
 )
@@ -37,7 +36,6 @@ from fewshot._data._open import (
 )
 from fewshot._data._parts import (
     check_parts as check_parts,
-    label_key as label_key,
     label_keys as label_keys,
     raw_input as raw_input,
 )

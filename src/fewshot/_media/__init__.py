@@ -20,7 +20,6 @@ from fewshot._media._frames import (
 from fewshot._media._images import (
     IMAGES as IMAGES,
     Preprocess as Preprocess,
-    as_array as as_array,
     as_picture as as_picture,
     read_picture as read_picture,
     resize_to_pixels as resize_to_pixels,

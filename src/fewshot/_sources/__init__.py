@@ -22,8 +22,6 @@ from fewshot._sources._labels import (
     label_meaning as label_meaning,
 )
 from fewshot._sources._listing import (
-    Listing as Listing,
-    Splits as Splits,
     describe_columns as describe_columns,
     expand_paths as expand_paths,
     find_files as find_files,
