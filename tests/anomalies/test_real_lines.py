@@ -38,6 +38,26 @@ def test_two_odd_pictures_do_not_decide_the_threshold():
     assert 0.2 < estimate_threshold([*usual, 0.27, 0.30], 0.05, 20) < 0.21
 
 
+def test_a_score_of_zero_does_not_raise_the_threshold():
+    usual = np.linspace(0.14, 0.20, 19).tolist()
+    assert 0.2 < estimate_threshold([0, *usual], 0.05, 20) < 0.23
+
+
+def test_adding_the_look_of_an_odd_picture_gives_the_threshold_of_a_new_fit():
+    usual = 3 + torch.randn(12, 16, 20, 20)
+    odd = 3 * torch.randn(1, 16, 1, 1) + torch.randn(6, 16, 20, 20) / 2
+    detector = anomalies.fit(torch.cat([usual, odd[:1]]), encoder=nn.Identity()).add(odd[1:])
+    fresh = anomalies.fit(torch.cat([usual, odd]), encoder=nn.Identity())
+    assert detector.threshold == pytest.approx(fresh.threshold, rel=0.25)
+
+
+def test_a_detector_that_started_from_one_large_picture_learns_defects():
+    good = [make_part(seed, size=(200, 200)) for seed in range(6)]
+    known, new = (make_part(seed, (0.5, 0.5), (200, 200)) for seed in (50, 51))
+    detector = anomalies.fit(good[:1], encoder=patch_encoder(), image_size=200).add(good[1:])
+    assert detector.add(defects=[known]).predict([new]).item()
+
+
 def test_known_defects_only_ever_lower_the_false_alarms():
     good = np.linspace(0.14, 0.20, 20).tolist()
     plain = estimate_threshold(good, 0.05, 20)
@@ -141,6 +161,30 @@ def test_calibrating_uses_checked_pictures_without_adding_them(cli, tmp_path):
     assert "model's examples" in cli("calibrate", "m.pt", "--data", "good", fails=True)
     with pytest.warns(UserWarning, match="from the good pictures again"):
         detector.add(save_parts(tmp_path / "more", [5]))
+
+
+def test_a_burst_of_one_part_cannot_calibrate():
+    detector = anomalies.fit(3 + torch.randn(8, 16, 6, 6), encoder=nn.Identity())
+    parts = 3 + torch.randn(6, 1, 16, 6, 6)
+    bursts = parts + torch.randn(6, 10, 16, 6, 6) / 50
+    with pytest.raises(ValueError, match="got 1 if near copies count once"):
+        detector.calibrate(bursts[0])
+    with pytest.warns(UserWarning, match="60 good pictures form 6 groups"):
+        detector.calibrate(bursts.flatten(0, 1))
+
+
+def test_defects_in_a_column_of_any_name_are_never_taken_for_good(cli, tmp_path):
+    cli("fit", save_parts(tmp_path / "good", range(6)), *FIT)
+    save_parts(tmp_path / "checked", range(10, 18))
+    save_parts(tmp_path / "checked", range(18, 21), (0.5, 0.5))
+    rows = [f"checked/{seed}.png,{'good' if seed < 18 else 'scratch'}\n" for seed in range(10, 21)]
+    Path("checked.csv").write_text("path,verdict\n" + "".join(rows))
+    flags = ("--label-column", "verdict")
+    assert "every picture" in cli("fit", "checked.csv", *FIT, "--overwrite", fails=True)
+    assert "every picture" in cli("fit", "checked.csv", *FIT, "--overwrite", *flags, fails=True)
+    assert "--label-column" in cli("calibrate", "m.pt", "--data", "checked.csv", fails=True)
+    cli("calibrate", "m.pt", "--data", "checked.csv", *flags)
+    assert fewshot.load("m.pt").predict([f"checked/{seed}.png" for seed in range(18, 21)]).all()
 
 
 def test_the_pixel_auroc_is_that_of_scikit_learn(cli, tmp_path):

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -228,6 +229,51 @@ def test_the_file_holds_no_path_and_only_the_list_names_the_examples(model, new,
     with pytest.raises(ValueError, match="list of examples"):
         fitting.remove(alone, tmp_path / "examples/good")
     assert_close(measure(alone, new), measure(model, new))
+
+
+def test_adding_moved_files_again_notes_their_new_paths(model, tmp_path):
+    moved = (tmp_path / "examples").rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="count only once"):
+        model.add(moved / "good" if isinstance(model, AnomalyDetector) else moved)
+    assert model.examples.names and all(map(os.path.isfile, model.examples.names))
+
+
+def test_a_file_with_the_path_of_one_example_and_the_content_of_another(model, tmp_path):
+    first, second, *_ = model.examples.names
+    shutil.copy(second, first)
+    with pytest.raises(ValueError, match="path of one example and the content of another"):
+        model.remove(first)
+    os.remove(first)
+    assert model.remove(first).examples.names[0] == second
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows such a name")
+def test_the_list_keeps_a_name_that_is_not_utf8(model, tmp_path):
+    name = os.fsdecode(os.fsencode(tmp_path) + b"/examples/good/caf\xe9.png")
+    os.rename(tmp_path / "examples/good/0.png", name)
+    with pytest.warns(UserWarning, match="count only once"):
+        model.add(
+            tmp_path / ("examples/good" if isinstance(model, AnomalyDetector) else "examples")
+        )
+    model.save(tmp_path / "m.pt")
+    assert name in fewshot.load(tmp_path / "m.pt").examples.names
+
+
+def test_a_list_keeps_only_the_names_that_fit_the_model(photos, tmp_path):
+    paths = sorted(photos("examples", COLORS).glob("*/*"))
+    labels = [path.parent.name for path in paths]
+    model = fewshot.fit(paths, labels, encoder=make_encoder())
+    model.save(tmp_path / "m.pt")
+    fewshot.fit(paths, labels[::-1], encoder=make_encoder()).save(tmp_path / "other.pt")
+    shutil.copy(tmp_path / "m.examples.csv", tmp_path / "other.examples.csv")
+    assert fewshot.load(tmp_path / "other.pt").examples.names == []
+
+    nameless = copy.deepcopy(model)
+    nameless.load_state_dict(model.state_dict())
+    nameless.save(tmp_path / "m.pt")
+    assert fewshot.load(tmp_path / "m.pt").examples.names == model.examples.names
+    fewshot.fit(torch.randn(4, 3), [0, 0, 1, 1], keep=0.5).save(tmp_path / "m.pt")
+    assert "png" not in (tmp_path / "m.examples.csv").read_text()
 
 
 def test_a_cameras_frames_are_pictures(model, new):

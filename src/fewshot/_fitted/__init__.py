@@ -8,9 +8,10 @@ runtime shares them.
 
 from fewshot._fitted._contents import describe_contents as describe_contents
 from fewshot._fitted._examples import Examples as Examples, Source as Source
-from fewshot._fitted._model import MODELS as MODELS, FittedModel as FittedModel, State as State
+from fewshot._fitted._model import MODELS as MODELS, FittedModel as FittedModel
 from fewshot._fitted._near_copies import (
     draw_lots as draw_lots,
     group_near_copies as group_near_copies,
 )
 from fewshot._fitted._scorer import Scorer as Scorer, Solution as Solution, solving as solving
+from fewshot._fitted._state import State as State

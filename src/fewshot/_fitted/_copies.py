@@ -1,5 +1,6 @@
 """Recognising examples that a model already has, or that are given twice."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor
 from fewshot._core import are_same_embedding
 from fewshot._data import Items, flatten_labels
 from fewshot._fitted._examples import Examples, Source
+from fewshot._fitted._state import E
 from fewshot._validation import Label, warn
 
 _CASES_SHOWN = 10
@@ -23,13 +25,11 @@ class CopyFinder:
 
     Files and texts are compared before they are read. Pictures are compared again as the encoder
     sees them, because one picture may be saved in two ways.
-
-    Attributes:
-        relabelled: The positions of the known examples whose place a new one takes.
     """
 
     def __init__(self, known: Examples, relabel: bool) -> None:
-        self.relabelled: set[int] = set()
+        self._relabelled: set[int] = set()  # A new example takes the place of each of these.
+        self._new_names: dict[int, str | None] = {}
         self._known = known
         self._relabel = relabel
         self._by_digest = known.index_by("digest")
@@ -51,7 +51,7 @@ class CopyFinder:
                 "content; pass the examples as files or texts"
             )
         for pixels, (position, *_) in self._known.index_by("pixels").items():
-            if position not in self.relabelled:
+            if position not in self._relabelled:
                 name = self._known.name_at(position) or f"example {position}"
                 self._seen_pictures[pixels] = (name, self._known.labels[position])
         return items, sources
@@ -84,20 +84,29 @@ class CopyFinder:
                 continue
             if label == known_label:
                 self._n_repeats += 1
+                self._note_name(known[0], sources[positions[0]], items)
             elif known and not self._relabel:
                 corrections.append(
                     f"{_locate(items, positions[0])} ({_show(label)}, not {_show(known_label)})"
                 )
             else:
-                self.relabelled.update(known)
+                self._relabelled.update(known)
                 new_labels[positions[0]] = label
         if corrections:
             raise ValueError(
                 f"the model has these examples under other labels: {_list_cases(corrections)}. To "
-                "change their labels, pass --relabel (relabel=True); otherwise leave them out"
+                "change their labels, pass --relabel (relabel=True), or for a detector --remove "
+                "them first; otherwise give them the model's labels, or leave them out"
             )
         new_items = replace(items.select(list(new_labels)), labels=list(new_labels.values()))
         return new_items, [sources[position] for position in new_labels]
+
+    def _note_name(self, position: int, source: Source, items: Items) -> None:
+        """Give an example the name of its copy, if it has none or its file is gone."""
+        old_name = self._known.name_at(position)
+        are_files = items.kind is None or items.kind.are_files
+        if old_name is None or (are_files and not os.path.isfile(old_name)):
+            self._new_names[position] = source.name
 
     def _settle_label(self, items: Items, positions: list[int]) -> Any:
         """Return the label of an item that may be given several times, or ``None``."""
@@ -117,6 +126,15 @@ class CopyFinder:
         cases = [f"{_locate(items, position)} ({each!r})" for each, position in places.items()]
         self._conflicts.append(" is ".join(cases))
         return None
+
+    def update(self, known: E) -> E:
+        """Drop the relabelled examples, and note the new paths of files that were moved."""
+        sources = [
+            source._replace(name=self._new_names.get(position, source.name)) if source else None
+            for position, source in enumerate(known.sources)
+        ]
+        renamed = replace(known, sources=sources)
+        return renamed.without(self._relabelled) if self._relabelled else renamed
 
     def drop_seen_pictures(self, batch: Examples) -> Examples:
         """Leave out the pictures of a batch that the encoder has seen under the same label."""

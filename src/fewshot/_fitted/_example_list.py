@@ -1,46 +1,51 @@
 """The private list beside a model file, which names the model's examples.
 
 A model file holds no text and no path, so that it can be shared. The list has one row for each
-example. A row counts only if its digest fits both its own name and one of the model's examples. So
-a list that is old, edited or from another model may name fewer examples, but never a wrong one.
+example. A row counts only if its digest fits both its own name and one of the model's examples,
+with its label. So a list that is old, edited or from another model may name fewer examples, but
+never a wrong one.
 """
 
 import json
 import os
+import re
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from fewshot._fitted._examples import Examples
+from fewshot._fitted._state import E
 from fewshot._media import Kind, digest_bytes
 from fewshot._sources import format_csv_row, from_cell, read_cells, to_cell
 from fewshot._storage import write_atomically
 from fewshot._validation import PathLike, warn
 
-E = TypeVar("E", bound=Examples)
+# Python shows a byte of a file's name that is not UTF-8 in this way.
+_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
 
 def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -> None:
     """Write the list for a model file, if any example has a name. Only its owner may read it."""
+    examples = read_example_list(model, examples)  # The old list may know more of the names.
     rows = [["path" if kind is None else kind.column, "label", "digest"]]
     for source, label in zip(examples.sources, examples.labels, strict=True):
         if source is not None and source.name is not None:
             # The name is written as the reader of tables will give it back.
             name = source.name.replace("\r\n", "\n").replace("\r", "\n").strip()
-            name = name.encode(errors="replace").decode()
-            cell = json.dumps(label, ensure_ascii=False) if isinstance(label, tuple) else str(label)
+            name = name.encode(errors="backslashreplace").decode()
+            cell = _write_label(label)
             tie = _tie(source.content or "", name)
             rows.append([to_cell(name), to_cell(cell), f"{tie}-{_short_hash(cell)}"])
-    if len(rows) == 1:
-        return
     path = _find_list(model)
-    if path.exists() and "digest" not in _read_first_line(path):
+    has_old_list = path.exists() and "digest" in _read_first_line(path)
+    if len(rows) == 1 and not has_old_list:
+        return
+    if path.exists() and not has_old_list:
         raise FileExistsError(
             f"the list of the model's examples would replace {path}, which is no such list; "
             "rename that file, or give the model another name"
         )
-    if path.exists() and _has_unused_edits(path, rows):
+    if has_old_list and _has_unused_edits(path, rows):
         backup = path.with_suffix(f".{digest_bytes(path.read_bytes())[:8]}.csv")
         write_atomically(backup, path.read_bytes(), private=True)
         warn(f"{path} had edits that the model has not learned, so they are kept in {backup}")
@@ -51,7 +56,8 @@ def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -
 def read_example_list(model: PathLike, examples: E) -> E:
     """Return the examples with the names that the list beside a model file has for them."""
     path = _find_list(model)
-    if not path.exists() or not any(examples.sources):
+    lacks_names = any(source and source.name is None for source in examples.sources)
+    if not (lacks_names and path.exists()):
         return examples
     try:
         rows = _read_rows(path)
@@ -59,17 +65,31 @@ def read_example_list(model: PathLike, examples: E) -> E:
         warn(f"{path} cannot be read ({error}), so the model cannot name its examples")
         return examples
 
-    names: dict[str | None, deque[str]] = {}  # Copies of one file may have several names.
+    names: dict[tuple[str | None, str], deque[str]] = {}  # Copies of a file may have several names.
     for name, _, marks in rows:
         digest, _, _ = marks.partition("-")
-        if marks.startswith(_tie(digest, name)):
-            names.setdefault(digest, deque()).append(name)
+        tie, _, label_hash = marks.rpartition("-")
+        if tie == _tie(digest, name):
+            names.setdefault((digest, label_hash), deque()).append(_restore_bytes(name))
     sources = []
-    for source in examples.sources:
-        if source is not None and source.name is None and names.get(source.content):
-            source = source._replace(name=names[source.content].popleft())
+    for source, label in zip(examples.sources, examples.labels, strict=True):
+        if source is not None and source.name is None:
+            fitting_names = names.get((source.content, _short_hash(_write_label(label))))
+            if fitting_names:
+                source = source._replace(name=fitting_names.popleft())
         sources.append(source)
     return replace(examples, sources=sources)
+
+
+def _write_label(label: object) -> str:
+    return json.dumps(label, ensure_ascii=False) if isinstance(label, tuple) else str(label)
+
+
+def _restore_bytes(name: str) -> str:
+    """Undo the escapes in a path. A text stays as it is."""
+    if not os.path.isabs(name):
+        return name
+    return _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), name)
 
 
 def _read_rows(path: Path) -> list[list[str]]:

@@ -221,7 +221,14 @@ class Examples:
             for name in filter(None, self._list_names(each, kind, by_digest)):
                 is_gone = kind.are_files and not os.path.isfile(name)
                 source = Source(os.path.abspath(name)) if is_gone else Source.of(name, kind)
-                found = by_digest.get(source.digest or "") or by_name.get(source.name or "")
+                same_content = by_digest.get(source.digest or "", [])
+                same_path = by_name.get(source.name or "", [])
+                if same_content and same_path and set(same_content).isdisjoint(same_path):
+                    raise ValueError(
+                        f"{name} has the path of one example and the content of another; delete "
+                        "the file to mean the first, or rename it to mean the second"
+                    )
+                found = same_content or same_path
                 if not found:
                     raise ValueError(
                         f"{name} is not one of the model's examples, by content or by path; a path "

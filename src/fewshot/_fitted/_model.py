@@ -2,14 +2,13 @@
 
 import json
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +32,8 @@ from fewshot._data import (
 )
 from fewshot._display import Table
 from fewshot._fitted._examples import Examples, Source, with_pixels
-from fewshot._fitted._scorer import Scorer, Solution, solving
+from fewshot._fitted._scorer import Solution, solving
+from fewshot._fitted._state import ChangeLock, E, R, S, State
 from fewshot._media import (
     IMAGES,
     Kind,
@@ -46,36 +46,10 @@ from fewshot._media import (
 from fewshot._rules import Outputs, Rule
 from fewshot._validation import PathLike
 
-E = TypeVar("E", bound=Examples)
-S = TypeVar("S", bound=Scorer)
-R = TypeVar("R", bound=Rule)
-
 MODELS: dict[str, type["FittedModel[Any, Any, Any]"]] = {}  # The class of each kind of model.
 
 _SOLUTION = "solution."  # In a state_dict, the names of a solution's tensors start with this.
 _VALUES = "_extra_state"  # This entry of a state_dict holds the plain values, as JSON bytes.
-
-
-@dataclass(frozen=True, eq=False)
-class State(Generic[E, S, R]):
-    """All that a model has learned. A change builds a new state, and swaps it in as its last step.
-
-    So a change that fails leaves nothing behind, and a call that answers sees one state throughout.
-    """
-
-    examples: E
-    scorer: S
-    rule: R
-
-
-class _ChangeLock:
-    """Makes the changes to a model take turns. A copy of the model gets a lock of its own."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ChangeLock, ()
 
 
 class FittedModel(nn.Module, ABC, Generic[E, S, R]):
@@ -108,7 +82,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             )
         self.encoder = encoder
         self._state: State[E, S, R] | None = None
-        self._changes = _ChangeLock()
+        self._changes = ChangeLock()
         # If the encoder has no tensors, this buffer remembers the model's device.
         self.register_buffer("_device_marker", torch.empty(0), persistent=False)
 
@@ -306,9 +280,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         items = self._open_examples(known, source, labels)
         finder = CopyFinder(known, relabel)
         new_items, sources = finder.drop_copies(items)
-        examples = known.expecting(new_items)
-        if finder.relabelled:
-            examples = examples.without(finder.relabelled)
+        examples = finder.update(known.expecting(new_items))
         loader = self._load(new_items, progress=progress)
         batches = self._read_examples(known, loader, sources, hash_pixels=True)
         try:
@@ -565,17 +537,22 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         self, state: State[E, S, R], rule: R, items: Items, progress: bool, keep_own: bool = False
     ) -> Iterator[tuple[Any, Any]]:
         """Yield each item's true label with its answer. By default, examples are left out."""
-        from fewshot._fitted._copies import OwnExampleFilter
-
-        known = state.examples
         loader = self._load(items, progress=progress)
-        own = OwnExampleFilter(Examples() if keep_own else known)
-        sources = self._identify(loader) if own.digests else None
-        batches = self._read_examples(known, loader, sources, hash_pixels=bool(own.digests))
-        for batch, new in batches:
+        for batch, new, does_count in self._read_test(state.examples, loader, keep_own):
             names = loader.names_in(batch, len(new.labels))
             answers = self._answer_batch(state, rule, batch, new.embeddings, names)
-            yield from compress(zip(new.labels, answers, strict=True), own.mark_new(new, names))
+            yield from compress(zip(new.labels, answers, strict=True), does_count)
+
+    def _read_test(
+        self, known: E, loader: Loader, keep_own: bool = False
+    ) -> Iterator[tuple[Batch, Examples, list[bool]]]:
+        """Like :meth:`_read_examples`, but also mark the items that are not examples."""
+        from fewshot._fitted._copies import OwnExampleFilter
+
+        own = OwnExampleFilter(Examples() if keep_own else known)
+        sources = self._identify(loader) if own.digests else None
+        for batch, new in self._read_examples(known, loader, sources, bool(own.digests)):
+            yield batch, new, own.mark_new(new, loader.names_in(batch, len(new.labels)))
         own.finish()
 
     # Storing. A file and a state_dict hold the same tensors and the same plain values.

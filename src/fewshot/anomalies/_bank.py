@@ -34,6 +34,7 @@ DEFECT = ("defect",)
 MAX_DEFECTS = 100
 _SHARE_OF_WORST_PATCHES = 0.01
 _DISCOUNTED_SHARE = 0.5
+_PARTS_OVER_COPIES = 2.0  # Another part scores higher than a copy. This is from validation data.
 _MAX_GRID_SIDE = 32
 _MIN_DISTANCE = 1e-6  # A smaller distance is only rounding, and may be negative.
 
@@ -46,6 +47,8 @@ _N_FOLDS = 5
 # To find near copies, a picture is pooled to this many patches on a side, and then projected.
 _OUTLINE_SIDE = 4
 _OUTLINE_WIDTH = 512
+# Checked pictures show one part if they are this near, as a share of the bank's usual gap.
+_GAP_OF_ONE_PART = 0.25
 # New patches join the bank when they hold this many values, which bounds the memory of fitting.
 _MAX_WAITING_VALUES = 50_000_000
 _MAX_WAITING_PATCHES = 32_768
@@ -104,6 +107,7 @@ class Bank(Examples):
         defect_tiles: The ``(K, h, w, D)`` patches of the worst tile of each known defect.
         checked_good: The scores of the good pictures on which the threshold was last calibrated.
         checked_defects: The same for the defects among them.
+        n_checked_parts: The number of those good pictures, if near copies count once.
     """
 
     scores: Tensor = field(default_factory=lambda: torch.empty(0))
@@ -114,6 +118,7 @@ class Bank(Examples):
     defect_tiles: Tensor = field(default_factory=lambda: torch.empty(0))
     checked_good: Sequence[float] = ()
     checked_defects: Sequence[float] = ()
+    n_checked_parts: int = 0
 
     @property
     def good(self) -> list[int]:
@@ -140,6 +145,22 @@ class Bank(Examples):
     def count_parts(self) -> int:
         """Return the number of good pictures, if near copies count once."""
         return len(self.group_pictures()[self.good].unique())
+
+    def count_parts_among(self, outlines: Tensor) -> int:
+        """Return the number of other pictures, given by their outlines, if near copies count once.
+
+        The pictures may all show one part. So the bank says how near two different parts can be.
+        """
+        parts = self.outlines[self.group_pictures()[self.good].unique()]
+        if len(parts) > 1:
+            gaps = torch.cdist(parts, parts).fill_diagonal_(torch.inf).amin(1)
+            limit = _GAP_OF_ONE_PART * gaps.median()
+            is_repeat = [
+                (torch.cdist(outline[None], outlines[:row]) < limit).any()
+                for row, outline in enumerate(outlines)
+            ]
+            outlines = outlines[~torch.stack(is_repeat)]
+        return len(group_near_copies(outlines, torch.zeros(len(outlines))).unique())
 
     def embed_nothing(self) -> Tensor:
         """Return the tiles of no pictures."""
@@ -180,7 +201,7 @@ class Bank(Examples):
             owners = batch.owners.repeat_interleave(n_patches)
             flat.append(replace(batch, embeddings=patches, owners=owners))
             sizes += [n_patches] * len(batch.labels)
-            outline = _outline(batch.embeddings.flatten(1, 2))
+            outline = make_outlines(batch.embeddings)
             outlines.append(outline if n_patches > 0 else torch.zeros_like(outline))
         new = {
             "scores": patches.new_zeros(len(sizes)),
@@ -245,11 +266,25 @@ class Bank(Examples):
                 signatures[owner] = fold_bank.sign(tiles[worst], distances[worst], is_left_out)
         for owner in partial:
             # Only the most unusual patches of this picture are left, so it cannot be scored again.
-            # But its score cannot exceed the distance of the worst of them, less its discount.
+            # But if even those have come nearer to the bank, all its distances shrink as much.
             patches = everything.embeddings[everything.owners == owner]
             farthest = bank.measure_distances(patches, groups == groups[owner]).max()
-            scores[owner] = torch.minimum(scores[owner], (farthest - discounts[owner]).relu())
+            shrinkage = (farthest / (scores[owner] + discounts[owner])).clamp_max(1)
+            scores[owner] *= shrinkage
+            discounts[owner] *= shrinkage
         return replace(bank, scores=scores, discounts=discounts, signatures=signatures)
+
+    def scored_by_copies(self, tiles: Tensor) -> Self:
+        """Score the only picture by the ``(n, P, D)`` tiles of its changed copies."""
+        distances = self.measure_tiles(tiles)
+        scores, discounts = score_tiles(distances)
+        worst = scores.argmax(0, keepdim=True)
+        return replace(
+            self,
+            scores=_PARTS_OVER_COPIES * scores[worst],
+            discounts=_PARTS_OVER_COPIES * discounts[worst],
+            signatures=self.sign(tiles[worst], distances[worst]),
+        )
 
     def measure_tiles(self, tiles: Tensor, is_left_out: Tensor | None = None) -> Tensor:
         """Like :meth:`measure_distances` for ``(n, P, D)`` patches, but in little memory."""
@@ -335,16 +370,16 @@ def _deal_into_folds(pictures: list[int], groups: Tensor, lots: Tensor) -> list[
     return list(folds.values())
 
 
-def _outline(grids: Tensor) -> Tensor:
-    """Map ``(B, h, w, D)`` patches to short vectors that keep the distances between pictures."""
-    on_cpu = grids.detach().cpu().float().permute(0, 3, 1, 2)
+def make_outlines(tiles: Tensor) -> Tensor:
+    """Map ``(B, n, h, w, D)`` patches to short vectors that keep the distances between pictures."""
+    on_cpu = tiles.flatten(1, 2).detach().cpu().float().permute(0, 3, 1, 2)
     pooled = functional.adaptive_avg_pool2d(on_cpu, _OUTLINE_SIDE).flatten(1)
     # Each value is added to one random feature, with a random sign. This is a count sketch.
     generator = np.random.RandomState(0)  # Its numbers never change, and stored models need them.
     features = torch.from_numpy(generator.randint(_OUTLINE_WIDTH, size=pooled.shape[1]))
     signs = torch.from_numpy(generator.choice([-1, 1], pooled.shape[1]))
     outlines = pooled.new_zeros(len(pooled), _OUTLINE_WIDTH).index_add(1, features, pooled * signs)
-    return outlines.to(grids)
+    return outlines.to(tiles)
 
 
 def choose_distinct(patches: Tensor, n_kept: int, is_allowed: Tensor) -> Tensor:

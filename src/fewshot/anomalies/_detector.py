@@ -23,7 +23,7 @@ from fewshot._media import IMAGES, Preprocess, tile_of
 from fewshot._rules import DefectRule, Inspection
 from fewshot._tiles import TILES_AT_ONCE, cut_tiles, join_heatmaps, stack_heatmaps
 from fewshot._validation import Label, PathLike, check_share, warn
-from fewshot.anomalies._bank import DEFECT, GOOD, Bank, align_depths, score_tiles
+from fewshot.anomalies._bank import DEFECT, GOOD, Bank, align_depths, make_outlines
 from fewshot.anomalies._good_pictures import MixedPictures, open_defects, open_good_pictures
 from fewshot.anomalies._report import Report, find_good_label, make_report
 from fewshot.anomalies._scorer import PatchScorer
@@ -44,7 +44,6 @@ _MIN_PICTURES_FOR_SUSPECTS = 4
 # A single picture is compared with changed copies. Each has a turn in degrees, a zoom, and a factor
 # on the contrast.
 _CHANGES = ((4, 1.0, 0.85), (-4, 1.0, 1.15), (2, 0.95, 1.0), (-2, 1.05, 1.0))
-_PARTS_OVER_COPIES = 2.0  # Another part scores higher than a copy. This is from validation data.
 
 
 class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
@@ -140,17 +139,16 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         pictures: Any = next(batches).inputs
         copies = _make_changed_copies(pictures[:1])
         ((_, embeddings, _),) = self.embed_all(bank, self._load(copies, len(copies)))
-        scores, _ = score_tiles(bank.measure_tiles(embeddings.flatten(0, 1).flatten(1, 2)))
-        return replace(bank, scores=_PARTS_OVER_COPIES * scores.amax(0, keepdim=True))
+        return bank.scored_by_copies(embeddings.flatten(0, 1).flatten(1, 2))
 
     def _learn_anew(self, bank: Bank, false_alarms: float) -> None:
         """Learn from changed pictures, by which the scores of any checked ones no longer hold."""
-        if bank.checked_good and bank.sources != self.examples.sources:
+        if bank.checked_good and bank.contents != self.examples.contents:
             warn(
                 "the threshold is now set from the good pictures again, and not from the checked "
                 "ones; run fewshot calibrate to use those"
             )
-            bank = replace(bank, checked_good=(), checked_defects=())
+            bank = replace(bank, checked_good=(), checked_defects=(), n_checked_parts=0)
         earlier_share = self._false_alarms
         self._false_alarms = float(false_alarms)
         try:
@@ -205,21 +203,37 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         with self._changing():
             state = self.get_state()
             items, good_label = self._open_checked(state.examples, inputs, labels)
-            results = [
-                (label, each.score)
-                for label, each in self._test(state, state.rule, items, progress)
-            ]
-            good = [score for label, score in results if label == good_label]
-            if len(good) < MIN_SCORES_FOR_CURVE:
+            good, defects, outlines = self._score_checked(state, items, good_label, progress)
+            n_parts = state.examples.count_parts_among(torch.stack(outlines)) if good else 0
+            if n_parts < MIN_SCORES_FOR_CURVE:
                 raise ValueError(
                     f"calibrating needs at least {MIN_SCORES_FOR_CURVE} good pictures that the "
-                    f"detector has not seen, got {len(good)}; check more"
+                    f"detector has not seen, got {n_parts} if near copies count once; check more "
+                    "parts"
                 )
-            defects = [score for label, score in results if label != good_label]
-            self._learn_anew(
-                replace(state.examples, checked_good=good, checked_defects=defects), share
+            bank = replace(
+                state.examples, checked_good=good, checked_defects=defects, n_checked_parts=n_parts
             )
+            self._learn_anew(bank, share)
+        warn_of_few_parts(len(good), n_parts, share)
         return self
+
+    def _score_checked(
+        self, state: _State, items: Items, good_label: object, progress: bool
+    ) -> tuple[list[float], list[float], list[Tensor]]:
+        """Return the scores of the good pictures and of the defects, and the former's outlines."""
+        good, defects, outlines = [], [], []
+        loader = self._load(items, progress=progress)
+        for _, new, does_count in self._read_test(state.examples, loader):
+            scores = self.measure(state, new.embeddings)["scores"].tolist()
+            pictures = zip(new.labels, scores, make_outlines(new.embeddings), strict=True)
+            for label, score, outline in compress(pictures, does_count):
+                if label == good_label:
+                    good.append(score)
+                    outlines.append(outline)
+                else:
+                    defects.append(score)
+        return good, defects, outlines
 
     def _open_checked(self, known: Bank, inputs: object, labels: object) -> tuple[Items, object]:
         """Return pictures with their labels, and the label of the good ones."""
@@ -341,11 +355,10 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         self, examples: Bank, scorer: PatchScorer, earlier: DefectRule | None
     ) -> DefectRule:
         good, defects = scorer.score_left_out()
-        n_parts = examples.count_parts()
+        n_parts = examples.n_checked_parts or examples.count_parts()
         if examples.checked_good:
             good = list(examples.checked_good)
             defects += examples.checked_defects
-            n_parts = len(good)
         threshold = estimate_threshold(good, self.false_alarms, n_parts, defects)
         return DefectRule(threshold, self.false_alarms)
 
@@ -357,7 +370,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         return [
             f"The detector knows {known}. A picture fails if its score is above "
             f"{self.threshold:.3f}.",
-            describe_false_alarms(len(bank.checked_good) or bank.count_parts(), self.false_alarms),
+            describe_false_alarms(bank.n_checked_parts or bank.count_parts(), self.false_alarms),
             *tabulate_first(
                 "Check these good pictures, because they look defective. If one has a defect, take "
                 "it out with --remove",

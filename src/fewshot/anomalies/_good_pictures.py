@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fewshot._data import Items, named_labels_of, open_items
 from fewshot._media import IMAGES, Kind, are_paths
-from fewshot._sources import Row, holds_items, refuse_masks, rows_in, splits_in
+from fewshot._sources import Row, Table, holds_items, refuse_masks, rows_in, splits_in, table_rows
 from fewshot._validation import PathLike
 
 _GOOD_WORDS = re.compile("good|ok|pass(ed)?|normal")
 _BAD_WORDS = re.compile("bad|ng|nok|fail(ed)?|abnormal|anomal(y|ies|ous)|defect(s|ive)?|truth")
+_VERDICT = re.compile(f"{_GOOD_WORDS.pattern}|{_BAD_WORDS.pattern}", re.IGNORECASE)
 _NEGATIONS = {"no", "non", "not", "without"}
 _FLAGS = ({"0", "1"}, {"true", "false"}, {"yes", "no"})
 # The second column is one that ``fewshot predict --csv`` writes.
@@ -58,9 +59,13 @@ def _read_verdict_columns(rows: list[Row]) -> dict[str, set[str]]:
     values: dict[str, set[str]] = {}
     for row in rows:
         for column, cell in row.cells.items():
-            if cell and column.casefold() in _VERDICT_COLUMNS:
+            if cell:
                 values.setdefault(column, set()).add(cell)
-    return values
+    return {
+        column: cells
+        for column, cells in values.items()
+        if column.casefold() in _VERDICT_COLUMNS or any(map(_VERDICT.fullmatch, cells))
+    }
 
 
 def open_good_pictures(good: object, kind: Kind | None) -> Items:
@@ -77,6 +82,8 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
         # A data set of files is read from its files, so that the detector prepares the pictures.
         return items if kind is None or items.names is None else Items(items.names, kind)
     source = _choose_folder(good) if Path(good).expanduser().is_dir() else good
+    if isinstance(source, Table) and source.options.label is not None:
+        return _open_labelled_as_good(source, kind)
     rows = rows_in([source], IMAGES)
     for column, labels in _read_verdict_columns(rows).items():
         if problem := _describe_mixture(labels):
@@ -91,6 +98,18 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
     if holds_items(source):
         refuse_masks(Path(source), [paths])
     return Items(paths, kind)
+
+
+def _open_labelled_as_good(table: Table, kind: Kind) -> Items:
+    """Open a table whose column of labels the user has named. Each label must mean good."""
+    rows = table_rows(table, IMAGES)
+    for row in rows:
+        if not read_verdict(row.label):
+            raise MixedPictures(
+                f"{row.place} has the label {row.label!r}, but a detector takes every picture for "
+                "a good one; delete the rows of the defects, and label the others good"
+            )
+    return Items([row.item for row in rows], kind)
 
 
 def _list_labels(data: Any) -> set[str]:

@@ -48,7 +48,9 @@ def _estimate_quantile(scores: Sequence[float], share_above: float, n_parts: int
     # Only a few may be left out, because more would be a look that good parts really have.
     max_odd = min(len(scores) // 5, max(2, len(scores) // 20))
     n_odd = min(max_odd, int(np.count_nonzero(mark_odd(ordered))))
-    logarithms = np.log(ordered[: len(ordered) - n_odd].clip(_LEAST_SCORE))
+    # An odd low score would widen the curve too, and so raise the threshold.
+    lowest, _ = _find_usual_range(ordered)
+    logarithms = np.log(ordered[: len(ordered) - n_odd].clip(lowest))
     # This is the usual interval for one more draw from a normal distribution.
     n = min(len(logarithms), n_parts)
     deviations = _find_t_quantile(1 - share_above, n - 1) * math.sqrt(1 + 1 / n)
@@ -57,11 +59,17 @@ def _estimate_quantile(scores: Sequence[float], share_above: float, n_parts: int
 
 def mark_odd(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
     """Mark the scores that are far higher than most. They would inflate a mean and its spread."""
+    _, highest = _find_usual_range(scores)
+    return (scores > highest) & ~np.isclose(scores, highest)
+
+
+def _find_usual_range(scores: NDArray[np.float64]) -> tuple[float, float]:
     logarithms = np.log(scores.clip(_LEAST_SCORE))
     median = np.median(logarithms)
     deviation = _MEDIAN_DEVIATIONS_PER_STANDARD * np.median(np.abs(logarithms - median))
     n_deviations = _find_t_quantile(1 - _SHARE_CALLED_ODD, _MEDIAN_EFFICIENCY * len(scores))
-    return logarithms > median + n_deviations * deviation
+    factor = np.exp(n_deviations * deviation)
+    return np.exp(median) / factor, np.exp(median) * factor
 
 
 def _find_t_quantile(share: float, degrees_of_freedom: float) -> float:
