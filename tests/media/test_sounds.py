@@ -1,8 +1,11 @@
 """Sounds, from their files to an export, through a tiny random Whisper."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import soundfile
@@ -82,6 +85,62 @@ def test_any_format_rate_and_number_of_channels_gives_the_same_tone(
     assert np.array_equal(encoder.preprocess((tmp_path / name).read_bytes()).samples, samples)
 
 
+def test_opposite_channels_and_an_unknown_length_give_the_same_samples(encoder, tmp_path):
+    samples = tone(440, 1)
+    soundfile.write(tmp_path / "a.flac", np.stack([samples, -samples], 1), 16_000)
+    content = bytearray((tmp_path / "a.flac").read_bytes())
+    content[22:26] = bytes(4)  # A program that writes to a pipe leaves this count at 0.
+    for sound in (tmp_path / "a.flac", bytes(content)):
+        np.testing.assert_allclose(abs(encoder.preprocess(sound).samples), abs(samples), atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems allow no such name.")
+def test_a_name_need_not_be_utf_8(encoder, tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(440, 1), 16_000)
+    file = (tmp_path / "a.wav").rename(tmp_path / os.fsdecode(b"caf\xe9.wav"))
+    assert len(encoder.preprocess(file).samples) == 16_000
+
+
+class AudioDecoder:
+    """A cell of an audio column, as the datasets library gives it from release 4."""
+
+    def __init__(self, cell):
+        self.cell = cell
+
+    def __getitem__(self, key):
+        return self.cell[key]
+
+
+def check_rates_and_channels(model):
+    samples = tone(300, 1, 8000)
+    soundfile.write("slow.wav", samples, 8000, "FLOAT")
+    cell = {"array": samples, "sampling_rate": 8000}
+    forms = [cell, AudioDecoder(cell), {"bytes": Path("slow.wav").read_bytes(), "path": None}]
+    expected = model.predict_proba(["slow.wav"] * 3)
+    np.testing.assert_allclose(model.predict_proba(forms), expected, atol=1e-4)
+    with pytest.raises(TypeError, match="'sampling_rate': 8000"):
+        model.predict([(samples, 8000)])
+    with pytest.raises((TypeError, ValueError), match="'sampling_rate': 8000"):
+        model.predict([{"samples": samples, "rate": 8000}])
+    stereo = np.stack([samples, samples], 1)
+    for batch in ([stereo], stereo[None]):
+        with pytest.raises(ValueError, match="average its channels"):
+            model.predict(batch)
+
+
+@pytest.mark.parametrize("head", ["kernel_ridge", "prototypes"])
+def test_a_stated_rate_is_used_or_refused(head, encoder, cli):
+    pitches = [300, 310, 3000, 3100]
+    cells = [{"array": tone(pitch, 0.5, 48_000), "sampling_rate": 48_000} for pitch in pitches]
+    table = datasets.Dataset.from_dict({"audio": cells, "label": ["low", "low", "high", "high"]})
+    model = fewshot.fit(table, encoder=encoder, head=head)
+    assert model.predict([tone(305, 0.5), tone(3050, 0.5)]) == ["low", "high"]
+    assert model.predict(table["audio"]) == list(table["label"])
+    check_rates_and_channels(model)
+    speakers = [(tone(pitch, 0.5), 8000 + pitch // 1000) for pitch in pitches]
+    assert fewshot.fit(speakers, encoder=encoder, head=head).classes == [8000, 8003]
+
+
 def test_each_bad_file_is_named_with_its_cause(encoder, cli):
     write_tones("tones", 2, seed=0)
     model = fewshot.fit("tones", encoder=encoder)
@@ -146,6 +205,7 @@ print(json.dumps(runtime.load("m.onnx").predict_proba("new").tolist()))
     )
     waveforms = [tone(300, 0.5), tone(3000, 1.5)]
     assert fewshot.load("m.onnx").predict(waveforms) == ["low", "high"]
+    check_rates_and_channels(fewshot.load("m.onnx"))
 
 
 def test_another_model_for_sounds_is_refused_by_name(tmp_path):

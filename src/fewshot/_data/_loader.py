@@ -31,6 +31,7 @@ from fewshot._data._data_sets import (
 from fewshot._data._label_sets import plain_labels
 from fewshot._data._open import Items, may_shuffle, open_items
 from fewshot._data._parts import (
+    check_no_rate_is_dropped,
     check_no_text_is_dropped,
     check_parts,
     drop_columns,
@@ -41,6 +42,7 @@ from fewshot._data._parts import (
     rebuild_mapping,
 )
 from fewshot._media import (
+    SOUNDS,
     Preparation,
     TextNotes,
     UnreadableFile,
@@ -215,6 +217,8 @@ class Loader:
         """Read and stack the items at each group of positions."""
         if self._collate_fn is None:
             check_no_text_is_dropped(self.items.data, self.items.kind, self.items.labels)
+            if self.items.kind is SOUNDS:
+                check_no_rate_is_dropped(self.items.data, self.items.labels)
         collator = Collator(self.items.data, self._preprocess, self._collate_fn)
         for positions, results in zip(groups, collator.fetch_each(groups), strict=True):
             readable = []

@@ -26,6 +26,7 @@ from fewshot._media import (
     IMAGES,
     KINDS,
     OTHER_FORMATS,
+    SOUNDS,
     TEXTS,
     Kind,
     as_picture,
@@ -33,6 +34,7 @@ from fewshot._media import (
     is_raw,
     list_numeric_columns,
     read_measurements,
+    states_rate,
 )
 from fewshot._validation import Label, PathLike, warn
 
@@ -347,6 +349,8 @@ def _is_vector(item: object) -> bool:
 
 def _kind_of_item(item: object) -> Kind:
     """Return the kind of one path, text or decoded item. Anything else counts as an image."""
+    if states_rate(item):
+        return SOUNDS
     if not isinstance(item, str | os.PathLike):
         return next((kind for kind in KINDS.values() if isinstance(item, kind.in_memory)), IMAGES)
     suffix = Path(item).suffix.lower()

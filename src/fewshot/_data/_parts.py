@@ -20,7 +20,7 @@ of ``bytes`` and ``path`` which a Hugging Face column of ``Image(decode=False)``
 import copy
 import io
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
-from numbers import Number
+from numbers import Number, Real
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, TypeGuard
 
@@ -37,6 +37,7 @@ from fewshot._data._data_sets import (
 )
 from fewshot._media import (
     IMAGES,
+    RATED_SOUNDS,
     SOUNDS,
     Kind,
     Preparation,
@@ -44,6 +45,7 @@ from fewshot._media import (
     is_raw,
     kind_of,
     read_image,
+    states_rate,
 )
 from fewshot._validation import warn
 
@@ -52,6 +54,7 @@ Columns: TypeAlias = Mapping[str, object]
 
 LABEL_KEYS = ("label", "labels")
 _ITEMS_TO_INSPECT = 1000
+_MIN_RATE = 1000  # A smaller number beside a waveform is a label.
 _USE_COLLATE_FN = (
     "pass a collate_fn that returns the encoder's input, with several tensors in a dict"
 )
@@ -208,8 +211,10 @@ def _choose_file_key(columns: Columns, kind: Kind | None) -> str | None:
     if "pixel_values" in columns:  # an image processor adds these, beside the image that it read
         return None
     raw_keys = [key for key, value in columns.items() if is_raw(value)]
-    if kind is IMAGES:
+    if kind in (IMAGES, SOUNDS):  # Hugging Face encodes both alike.
         raw_keys += [key for key, value in columns.items() if _is_encoded_image(value)]
+    if kind is SOUNDS:
+        raw_keys += [key for key, value in columns.items() if states_rate(value)]
     array_keys = _array_keys(columns)
     if not raw_keys and not array_keys and kind is not None:
         raw_keys = [key for key, name in _string_columns(columns).items() if kind.is_file(name)]
@@ -311,11 +316,11 @@ def raw_input(item: object, labels: Sequence[str]) -> Any:
     value = item
     if isinstance(item, tuple | list) and item:
         value = item[0]
-    if isinstance(value, Mapping) and not _is_encoded_image(value):
+    if isinstance(value, Mapping) and not _is_encoded_image(value) and not states_rate(value):
         value = _find_raw_column(drop_columns(value, labels))
     if _is_encoded_image(value):
         return _open_encoded_image(value)
-    if isinstance(value, str) or is_raw(value):
+    if isinstance(value, str) or is_raw(value) or states_rate(value):
         return value
     return None
 
@@ -326,13 +331,26 @@ def _find_raw_column(columns: Columns) -> object:
         return None
     for value in columns.values():
         names_file = isinstance(value, str) and (IMAGES.is_file(value) or SOUNDS.is_file(value))
-        if is_raw(value) or names_file or _is_encoded_image(value):
+        if is_raw(value) or names_file or _is_encoded_image(value) or states_rate(value):
             return value
     text_key = _find_text_key(columns)
     return None if text_key is None else columns[text_key]
 
 
-# Items with several texts
+# Items with a second part that is no label
+
+
+def check_no_rate_is_dropped(data: Indexable, labels: Collection[object] | None) -> None:
+    """Refuse sounds that come as ``(samples, rate)``, which has the form of ``(input, label)``."""
+    item = data[0] if len(data) > 0 else None
+    if not isinstance(item, tuple | list) or len(item) != 2 or not is_array(item[0]):
+        return
+    number = item[1]
+    if isinstance(number, Real) and float(number) >= _MIN_RATE and number not in (labels or ()):
+        raise TypeError(
+            f"each sound is paired with a number such as {number}, which may be its rate or its "
+            f"label; pass only the samples, or state their rate in {RATED_SOUNDS}"
+        )
 
 
 def check_no_text_is_dropped(

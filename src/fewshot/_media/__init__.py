@@ -47,7 +47,12 @@ from fewshot._media._kind import (
     register as register,
 )
 from fewshot._media._read_ahead import read_ahead as read_ahead
-from fewshot._media._sounds import SOUNDS as SOUNDS, Resample as Resample
+from fewshot._media._sounds import (
+    RATED_SOUNDS as RATED_SOUNDS,
+    SOUNDS as SOUNDS,
+    Resample as Resample,
+    states_rate as states_rate,
+)
 from fewshot._media._texts import (
     CONTINUED as CONTINUED,
     TEXTS as TEXTS,

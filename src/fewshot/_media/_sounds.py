@@ -3,7 +3,7 @@
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,10 @@ from fewshot._media._kind import Batching, Kind, TuningPlan, UnreadableFile, reg
 from fewshot._validation import MAX_MAGNITUDE, PathLike, describe_type, require
 
 MAX_SECONDS = 600
+RATED_SOUNDS = "dicts such as {'array': samples, 'sampling_rate': 8000}"
 _MIN_SAMPLES = 800  # A shorter clip is padded with silence.
 _SILENCE = 1e-6  # This is less than the smallest step of a 16-bit file.
+_MIN_POWER_OF_SUM = 0.25  # Unrelated channels keep all their power when they are added.
 _SAMPLES_PER_BLOCK = 1 << 20
 _MAX_SAMPLES_PER_GROUP = 1 << 19
 _OTHER_FORMATS = {".m4a": "AAC", ".aac": "AAC", ".wma": "WMA", ".aiff": "AIFF", ".aif": "AIFF"}
@@ -23,9 +25,10 @@ _OTHER_FORMATS = {".m4a": "AAC", ".aac": "AAC", ".wma": "WMA", ".aiff": "AIFF", 
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """The ``(T,)`` samples of one channel, at the rate that the encoder takes."""
+    """The ``(T,)`` samples of one channel, and their rate unless it is the encoder's."""
 
     samples: NDArray[np.float32]
+    rate: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,18 +45,20 @@ class Resample:
     max_length: int
 
     def __call__(self, sound: Clip | PathLike | bytes) -> Clip:
-        """Read a file or its content. The channels are averaged."""
+        """Read a file or its content as one channel, or bring a clip to the encoder's rate."""
         if isinstance(sound, Clip):
             name = "a clip"
             samples = sound.samples
-            _check_duration(name, len(samples) / self.rate)
+            _check_duration(name, len(samples) / (sound.rate or self.rate))
+            if sound.rate not in (None, self.rate):
+                samples = require("soxr", "audio").resample(samples, sound.rate, self.rate)
         elif isinstance(sound, str | os.PathLike | bytes):
             name = "the given bytes" if isinstance(sound, bytes) else os.fspath(sound)
             samples = _decode(sound, name, self.rate)
         else:
             raise TypeError(
                 f"this encoder reads sounds, but it was given {describe_type(sound)}; pass files, "
-                f"or arrays of one channel at {self.rate:,} samples per second"
+                f"arrays of one channel at {self.rate:,} samples per second, or {RATED_SOUNDS}"
             )
         _check_samples(name, samples)
         return Clip(np.pad(samples, (0, max(0, _MIN_SAMPLES - len(samples)))))
@@ -70,16 +75,27 @@ def _decode(sound: PathLike | bytes, name: str, rate: int) -> NDArray[np.float32
     soxr = require("soxr", "audio")
     if not isinstance(sound, bytes) and not os.path.lexists(sound):
         raise FileNotFoundError(f"there is no sound at {name[:200]}")
-    source = io.BytesIO(sound) if isinstance(sound, bytes) else sound
+    source: object = sound
+    if isinstance(sound, bytes):
+        source = io.BytesIO(sound)
+    elif os.name != "nt":
+        source = os.fsencode(sound)  # soundfile cannot encode a name that is not UTF-8.
+
+    class Stream(soundfile.SoundFile):  # type: ignore[name-defined,misc]
+        def seekable(self) -> bool:
+            return False  # soundfile seeks after each read, which fails if the length is unknown.
+
     parts = []
+    n_frames = 0
     try:
-        with soundfile.SoundFile(source) as file:
-            _check_duration(name, file.frames / file.samplerate)
+        with Stream(source) as file:
             # In blocks, neither a high rate nor many channels take much memory.
             resampler = soxr.ResampleStream(file.samplerate, rate, 1)
             block_length = max(1, _SAMPLES_PER_BLOCK // file.channels)
             while len(block := file.read(block_length, "float32", always_2d=True)) > 0:
-                parts.append(resampler.resample_chunk(block.mean(1)))
+                n_frames += len(block)
+                _check_duration(name, n_frames / file.samplerate)
+                parts.append(resampler.resample_chunk(_mix_channels(block)))
             parts.append(resampler.resample_chunk(np.empty(0, np.float32), last=True))
     except soundfile.LibsndfileError as error:
         raise UnreadableFile(
@@ -90,12 +106,20 @@ def _decode(sound: PathLike | bytes, name: str, rate: int) -> NDArray[np.float32
     return np.concatenate(parts)
 
 
+def _mix_channels(block: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Average ``(T, C)`` channels. If they would cancel each other, take the loudest one."""
+    powers = np.square(block, dtype=np.float64).sum(0)
+    power_of_sum = np.square(block.sum(1, dtype=np.float64)).sum()
+    if power_of_sum < _MIN_POWER_OF_SUM * powers.sum():
+        return block[:, powers.argmax()].copy()
+    return np.asarray(block.mean(1))
+
+
 def _check_duration(name: str, seconds: float) -> None:
     if seconds > MAX_SECONDS:
         raise UnreadableFile(
             name,
-            f"{name} lasts {seconds:,.0f} seconds, but a sound may last {MAX_SECONDS}; cut it into "
-            "shorter ones",
+            f"{name} is too long; a sound may last {MAX_SECONDS} seconds, so cut it up",
         )
 
 
@@ -111,12 +135,39 @@ def _check_samples(name: str, samples: NDArray[np.float32]) -> None:
     raise UnreadableFile(name, f"{name} {problem}; record it again, or remove it")
 
 
+def states_rate(item: object) -> bool:
+    """Whether an item holds samples and their rate, as a cell of a Hugging Face column does."""
+    if isinstance(item, Mapping):
+        return "array" in item and "sampling_rate" in item
+    return type(item).__name__ == "AudioDecoder" and hasattr(item, "__getitem__")
+
+
 def _as_clip(item: Any) -> object:
-    """Take an array of floats with one axis for a waveform. Leave anything else as it is."""
-    if getattr(item, "ndim", None) != 1:
-        return item
-    samples = np.asarray(item)
-    return Clip(samples.astype(np.float32)) if samples.dtype.kind == "f" else item
+    """Take an array for a waveform, and unpack a Hugging Face cell. Leave anything else."""
+    if states_rate(item):
+        rate = item["sampling_rate"]
+        if rate is None or not rate > 0:
+            raise ValueError(f"sampling_rate must be a positive number, got {rate}")
+        return Clip(_to_samples(item["array"]), float(rate))
+    if isinstance(item, Mapping) and item.keys() == {"bytes", "path"}:
+        return item["bytes"] or item["path"]
+    return Clip(_to_samples(item)) if getattr(item, "ndim", 0) > 0 else item
+
+
+def _to_samples(array: object) -> NDArray[np.float32]:
+    samples = np.asarray(array)
+    if samples.ndim == 2 and 1 in samples.shape:
+        samples = samples.ravel()
+    if samples.ndim != 1:
+        raise ValueError(
+            f"a waveform must have one channel, but this array has the shape {samples.shape}; "
+            "average its channels, or pass its file"
+        )
+    if samples.dtype.kind != "f":
+        raise TypeError(
+            f"a waveform must hold floats, not {samples.dtype}; scale it to the range from -1 to 1"
+        )
+    return samples.astype(np.float32)
 
 
 class _SoundBatching(Batching):

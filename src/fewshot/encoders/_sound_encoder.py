@@ -4,7 +4,7 @@ transformers' own module takes only inputs that are padded to 30 seconds, so the
 here. Its modules have the names that their weights have on the Hub.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from fewshot._core import StateDict, at_least_float32, full_precision, input_column
-from fewshot._media import SOUNDS, Resample
+from fewshot._core import StateDict, at_least_float32, full_precision
+from fewshot._media import RATED_SOUNDS, SOUNDS, Resample
 from fewshot._validation import PathLike
 from fewshot.encoders._built_in import Arguments, BuiltIn, overrides_forward
 from fewshot.encoders._contract import declare
@@ -87,7 +87,16 @@ class SoundEncoder(BuiltIn, kind="sound"):
 
     def layers(self, waveforms: Tensor | Sequence[Any]) -> list[Tensor]:
         """Return the statistics of the spectrogram and of each block, with the embedding last."""
-        if isinstance(waveforms, Tensor) and waveforms.ndim == 3:  # An export takes the pieces.
+        if isinstance(waveforms, Mapping):
+            if len(waveforms) != 1:
+                raise ValueError(
+                    f"the items have the columns {', '.join(waveforms)}, and one of them may state "
+                    f"a rate; pass only the sounds, as a list of files, arrays or {RATED_SOUNDS}"
+                )
+            (waveforms,) = waveforms.values()
+        # An export takes the pieces. A short last axis holds channels, which are refused below.
+        hop = self.log_mel.hop
+        if isinstance(waveforms, Tensor) and waveforms.ndim == 3 and waveforms.shape[2] >= hop:
             return self._summarize_pieces(waveforms)
         if isinstance(waveforms, str):
             raise TypeError("expected a batch, got one path; put a single item in a list")
@@ -117,7 +126,7 @@ class SoundEncoder(BuiltIn, kind="sound"):
         return features
 
     def _embed_depths(self, inputs: Any) -> list[Tensor] | None:
-        return None if overrides_forward(self) else self.layers(input_column(inputs))
+        return None if overrides_forward(self) else self.layers(inputs)
 
     def _describe(self, weights: StateDict) -> tuple[Arguments, StateDict]:
         return self._arguments, weights
