@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # The runtime must work without this package.
 
 # The version of the way in which the outputs and the metadata of an ONNX file give answers.
 ONNX_VERSION = 3
+CALIBRATION_NEEDS = "an example of every class, and more than one example of some class"
 
 # The scores of one batch, under the names that they have as the outputs of an ONNX graph.
 Outputs = Mapping[str, NDArray[Any]]
@@ -156,8 +157,8 @@ class ClassRule(Rule, kind="classifier"):
             return replace(self, threshold=None)
         if self.threshold is None:
             raise ValueError(
-                "rejecting needs a calibrated classifier, and calibration needs more than one "
-                "example per class; call calibrate(), or run fewshot fit with more examples"
+                f"rejecting needs a calibrated classifier, which needs {CALIBRATION_NEEDS}; add "
+                "examples with fewshot fit --add, or in Python call add() or calibrate()"
             )
         if self.target is not None and self.target["is_stale"]:
             raise ValueError(

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import need_onnx_export, tiny_text_model
@@ -113,7 +114,7 @@ def test_a_model_grows_from_names_and_keeps_them_without_the_tower(photos, cli, 
     assert "known only by its name" in out and "Not calibrated" in out
     assert str(tmp_path).encode() not in (tmp_path / "m.pt").read_bytes()
     shutil.rmtree(tmp_path / "siglip")
-    assert "needs a calibrated" in cli("predict", "m.pt", "new", "--reject", fails=True)
+    assert "of every class" in cli("predict", "m.pt", "new", "--reject", fails=True)
     assert len(cli("suggest", "new", "-n", 3, "--model", "m.pt").splitlines()) == 4
 
     cli("fit", photos("some", COLORS), "--add", "--out", "m.pt")
@@ -160,6 +161,20 @@ def test_texts_start_from_names_and_an_example_corrects_them(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("container", [np.array, pd.Series])
+def test_the_names_may_be_an_array(container):
+    rows, labels = draw(1)
+    model = fewshot.fit(rows[:4], labels[:4], classes=container(NAMES[4:6]), encoder=Rows())
+    assert fitting.add(model, classes=container(NAMES[6:])).classes == NAMES
+
+
+def test_the_flag_takes_no_path_and_no_list_for_a_name(cli, photos):
+    photos("more", COLORS)
+    assert "before --class" in cli("fit", "--class", "owl", "more", "--out", "m.pt", fails=True)
+    assert "with spaces" in cli("fit", "--class", "cat,fox", "--out", "m.pt", fails=True)
+    assert "--media" in cli("fit", "--class", "cat, wild", "fox", "--out", "m.pt", fails=True)
+
+
 def test_what_cannot_start_from_names_is_refused(photos, pixel_encoder):
     rows, labels = draw(2)
     for options, message in [
@@ -167,7 +182,7 @@ def test_what_cannot_start_from_names_is_refused(photos, pixel_encoder):
         ({"classes": ["cat", "fox"], "encoder": pixel_encoder}, "cannot compare"),
         ({"examples": rows, "labels": labels, "classes": ["A17"], "encoder": Rows()}, "a code"),
         ({"examples": rows, "labels": labels, "classes": ["x"], "head": "prototypes"}, "default"),
-        ({"examples": rows, "labels": labels, "media": "texts"}, "would read embeddings"),
+        ({"examples": rows, "labels": labels, "media": "texts"}, "would read tensors"),
         ({"classes": ["cat", "fox"], "multi_label": True}, "does not apply"),
     ]:
         with pytest.raises(ValueError, match=message):

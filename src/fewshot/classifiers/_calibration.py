@@ -240,7 +240,7 @@ def _summarize(batches: HeldOutBatches) -> tuple[_Known, Tensor, Tensor]:
             stride *= 2
     if sampled_gaps.rows.numel() == 0:
         raise ValueError(
-            "calibration needs more than one example per class; add examples, or pass labelled "
+            "calibration needs a class with more than one example; add examples, or pass labelled "
             "inputs that were not fitted"
         )
     all_columns = column_pairs.rows.numpy(force=True)

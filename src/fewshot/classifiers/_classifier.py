@@ -219,9 +219,9 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         with self._changing() as earlier_rule:
             wanted = replace(earlier_rule or ClassRule([], None), keep=self._choose_keep(keep))
             learned = self.examples
-            if examples is not None or not classes:
+            if examples is not None or len(classes) == 0:
                 learned = self._add_new(learned, examples, labels, relabel, progress)
-            if classes:
+            if len(classes) > 0:
                 learned = self._find_widths(learned).with_names(classes)
             self._learn(learned, wanted)
         return self

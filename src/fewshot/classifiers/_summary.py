@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fewshot._display import Table, name_item, tabulate_first
 from fewshot._media import IMAGES, Kind
-from fewshot._rules import ClassRule
+from fewshot._rules import CALIBRATION_NEEDS, ClassRule
 from fewshot.classifiers._calibration import highest_keep
 from fewshot.classifiers._label_names import VOTE_WEIGHTS
 from fewshot.classifiers._left_out import Suspect, class_accuracies, count_calibration_examples
@@ -63,7 +63,7 @@ def _describe_choices(scorer: ClassScorer, name: str | None) -> list[str]:
     lines = []
     if name is not None:
         lines.append(
-            f"The encoder {name} was chosen for these examples. To use it in every fit, pass "
+            f"The encoder {name} was chosen automatically. To use it in every fit, pass "
             f"--encoder {name}."
         )
     if VOTE_WEIGHTS in scorer.solution:
@@ -92,8 +92,8 @@ def _describe_rejection(scorer: ClassScorer, rule: ClassRule, kind: Kind | None)
     if rule.threshold is None or rule.keep is None:
         return [
             *lines,
-            "Not calibrated: predict --reject needs more than one example per class. Until then, "
-            "the probabilities only rank the answers.",
+            f"Not calibrated: predict --reject needs {CALIBRATION_NEEDS}. Until then, the "
+            "probabilities only rank the answers.",
         ]
     keep = rule.keep
     if rule.target is None:  # A few examples cannot promise a high share.

@@ -1,5 +1,6 @@
 """``fewshot fit``, which makes a model or changes one."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
@@ -160,6 +161,7 @@ def run(arguments: Namespace) -> None:
     from fewshot._storage import locked_file
 
     _check_flags(arguments)
+    _check_class_names(arguments)
     # The examples may be a folder of splits, such as train/ and test/.
     splits = None
     if arguments.examples is not None and not arguments.remove:
@@ -275,6 +277,20 @@ def _print_score(model: Any, folder: Path) -> None:
     except (OSError, ValueError) as error:
         # This is only a note, because the test images of a competition have no labels.
         warn(f"{folder} is not scored: {error}")
+
+
+def _check_class_names(arguments: Namespace) -> None:
+    for name in arguments.classes or []:
+        if arguments.examples is None and os.path.exists(os.path.expanduser(name)):
+            raise ValueError(
+                f"--class would take the file or folder {name} for the name of a class; put "
+                "EXAMPLES before --class, or run the command in another folder if it is a name"
+            )
+        if "," in name.replace(", ", ""):
+            raise ValueError(
+                f"--class does not split {name!r} at commas; separate the names with spaces, or "
+                "write a space after a comma that is part of a name"
+            )
 
 
 def _check_flags(arguments: Namespace) -> None:
