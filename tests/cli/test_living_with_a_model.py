@@ -15,6 +15,7 @@ from PIL import Image
 
 import fewshot
 from fewshot import Conv4Encoder
+from fewshot.cli import main
 from fewshot.encoders import load_encoder
 from fewshot.fitting._cache import EmbeddingCache
 
@@ -47,6 +48,12 @@ def test_info_says_the_same_of_a_model_and_of_its_export(flag, cli, photos):
 def test_info_reads_an_export_of_the_first_release(cli):
     out = cli("info", Path(__file__).parent.parent / "format-1/conv4.onnx")
     assert "Kind: classifier of images" in out and "été     unknown" in out
+
+
+def test_info_says_that_a_table_or_a_folder_is_no_model(cli):
+    Path("t.csv").write_text("text,label")
+    assert "has another format" in cli("info", "t.csv", fails=True)
+    assert "is a folder" in cli("info", ".", fails=True)
 
 
 def test_editing_the_list_merges_classes_and_an_unused_edit_is_kept(cli, photos):
@@ -94,6 +101,27 @@ def test_sorting_never_replaces_a_file_and_can_be_repeated(cli, photos):
     assert list(contents_of("other")) == ["unlabelled/odd.png"]
     assert contents_of("new") == inputs
     assert "outside the inputs" in cli("predict", "m.pt", "new", "--sort-into", "new/x", fails=True)
+
+
+@pytest.mark.parametrize("flag", ["--no-balanced", "--multi-label"])
+def test_sorting_again_keeps_the_corrections(flag, cli, photos, capsys):
+    cli("fit", photos("examples", COLORS), flag, *ENCODER, "--out", "m.pt")
+    photos("new", COLORS)
+    command = ["predict", "m.pt", "new", "--sort-into", "."]  # The inputs lie in that folder too.
+    for file in Path("new/cat").iterdir():
+        file.rename(Path("new", file.name))
+    cli(*command)
+    os.rename("cat/0.png", "fox/renamed.png")
+    Path("unlabelled").mkdir(exist_ok=True)
+    os.rename("cat/1.png", "unlabelled/1.png")
+    corrected = contents_of(".")
+    cli("suggest", "new", "-n", 8, *ENCODER, "--no-cache", "--sort-into", ".")
+    assert main(command) == 0
+    assert "left where they are: 8" in capsys.readouterr().err
+    assert contents_of(".") == corrected
+    shutil.rmtree("unlabelled")
+    cli(*command)
+    assert Path("cat/1.png").exists()
 
 
 def test_suggested_files_are_labelled_by_dragging_them(cli, photos):

@@ -255,7 +255,7 @@ def test_masks_beside_their_photos_are_refused(photo, mask, tmp_path):
 
 def test_a_folder_of_unlabelled_files_is_no_class(tmp_path):
     touch(tmp_path, "cat/a.png", "dog/a.png", "no_label/a.png", "no_label/b.png")
-    with pytest.warns(UserWarning, match="no_label is not a class, so its 2 files"):
+    with pytest.warns(UserWarning, match="no_label is not a class, .*2 in all"):
         assert len(listing(tmp_path)) == 2
 
 

@@ -351,7 +351,7 @@ def _leave_out_unlabelled(folders: list[Path]) -> list[Path]:
         )
     for path in sorted(set(folders) - set(classes)):
         if n_files := len(list(_walk(path))):
-            warn(f"{path} is not a class, so its {n_files} files are left out")
+            warn(f"{path} is not a class, so its files are left out ({n_files} in all)")
     return classes
 
 

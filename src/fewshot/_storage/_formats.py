@@ -18,6 +18,7 @@ from fewshot._storage._migrations import MIGRATIONS, Content
 from fewshot._validation import PathLike
 
 _FOLDER_FLAG = 0x10  # among the attributes of an entry in a zip archive
+_ZIP_SIGNATURE = b"PK"
 _TORCH_LOAD_ERRORS = (RuntimeError, EOFError, ValueError)
 # How the files start that torch.save wrote before torch 1.6. They are not zip archives.
 _OLD_TORCH_SIGNATURE = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
@@ -38,6 +39,8 @@ def save(path: PathLike, kind: str, content: Content) -> None:
 def load(path: PathLike, kind: str) -> Content:
     """Read what :func:`save` stored, onto the CPU and in the present version."""
     path = Path(path).expanduser()
+    if path.is_dir():
+        raise _not_ours(path, kind, "is a folder")
     if not path.is_file():
         raise FileNotFoundError(f"there is no file at {path}; expected a fewshot {kind} file")
     if not _is_intact_archive(path):
@@ -139,6 +142,8 @@ def _explain_bad_archive(path: Path, kind: str) -> ValueError:
     # A safetensors file has 8 bytes for the length of its JSON header, and then that header.
     if start[8:10] == b'{"':
         return _not_ours(path, kind, "holds only weights (safetensors), without their model")
+    if start.strip(b"\0") and not start.startswith(_ZIP_SIGNATURE):
+        return _not_ours(path, kind, "has another format, or its start is damaged")
     return _unreadable(path, kind)
 
 

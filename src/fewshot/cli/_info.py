@@ -15,7 +15,7 @@ _TITLES = {
     "n_examples": "Examples",
     "n_defects": "Known defects",
     "threshold": "Threshold",
-    "keep": "Share of known inputs to keep",
+    "keep": "Target share of known inputs to keep",
     "precision": "Precision target",
     "min_probability": "Minimum probability",
     "false_alarms": "Share of false alarms",
