@@ -69,7 +69,10 @@ def make_app(path):
     async def answer_file(request: Request, reject: bool = False):
         if model.media == "texts":
             raise HTTPException(400, "this model reads texts; send a JSON list to /texts")
-        (record,) = await run_in_threadpool(answer, [await read_body(request)], reject)
+        body = await read_body(request)
+        if not body or request.headers.get("content-type", "").startswith("multipart/"):
+            raise HTTPException(400, "send the file itself as the body, as curl --data-binary does")
+        (record,) = await run_in_threadpool(answer, [body], reject)
         return record
 
     return app
@@ -80,4 +83,8 @@ if __name__ == "__main__":
     parser.add_argument("model", help="a file from fewshot export")
     parser.add_argument("--port", type=int, default=8000, help="the default is 8000")
     arguments = parser.parse_args()
-    uvicorn.run(make_app(arguments.model), host="127.0.0.1", port=arguments.port)
+    try:
+        app = make_app(arguments.model)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    uvicorn.run(app, host="127.0.0.1", port=arguments.port)

@@ -36,9 +36,9 @@ def serving(path):
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
 
-        def post(route, body):
+        def post(route, body, headers=()):
             with closing(HTTPConnection(*listener.getsockname(), timeout=30)) as connection:
-                connection.request("POST", route, body)
+                connection.request("POST", route, body, dict(headers))
                 reply = connection.getresponse()
                 return reply.status, json.load(reply)
 
@@ -61,12 +61,21 @@ def test_eight_clients_get_the_answers_of_one_and_bad_uploads_a_clear_reply(
             assert list(pool.map(lambda body: post("/file", body), bodies * 5)) == alone * 5
         for route, body, status, words in [
             ("/file", bodies[0][:100], 422, "cannot read the image"),
-            ("/file", b"", 422, "cannot read the image"),
+            ("/file", b"", 400, "--data-binary"),
             ("/file", bytes(20_000_001), 413, "20,000,000 bytes"),
             ("/texts", json.dumps([str(files[0])]), 400, "this model reads images"),
         ]:
             reply = post(route, body)
             assert reply[0] == status and words in reply[1]["detail"]
+        _, reply = post("/file", bodies[0], {"Content-Type": "multipart/form-data; boundary=x"})
+        assert "--data-binary" in reply["detail"]
+
+
+def test_the_server_names_a_missing_model_without_a_traceback(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["serve.py", "missing.onnx"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples/serve.py"), run_name="__main__")
+    assert "there is no file at missing.onnx" in capsys.readouterr().err
 
 
 def test_the_server_and_dask_answer_texts(tmp_path):
