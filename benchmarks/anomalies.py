@@ -9,6 +9,7 @@ DATA/bottle holds the bottle of MVTec AD (Bergmann et al., 2019), in its own lay
 """
 
 import argparse
+import copy
 import hashlib
 import re
 import tempfile
@@ -23,6 +24,7 @@ import torch
 from matplotlib.figure import Figure
 from measure import compare
 from PIL import Image
+from scipy.stats import sem
 from sklearn.metrics import roc_auc_score
 
 import fewshot
@@ -32,6 +34,7 @@ DINOV2 = "facebook/dinov2-small"
 N_DRAWS = 8
 N_BOTTLE_DRAWS = 5
 N_KNOWN_DEFECTS = 5
+N_DEFECT_DRAWS = 4  # for each draw of the good pictures
 N_GOOD_TESTED = 200
 HIT_DISTANCE = 0.06  # as a share of the picture's sides
 KNOWN_GRIDS = {}
@@ -132,7 +135,7 @@ def compare_with_known_defects(detector, tiles, tested, good, defects, seed):
     chosen = [tiles.defective[i] for i in rng.permutation(len(tiles.defective))[:N_KNOWN_DEFECTS]]
     shown = {str(photo) for tile in chosen for photo in tile}
     kinds = set(map(kind_of, shown))
-    detector.add(defects=[rng.choice(tile) for tile in chosen])
+    detector = copy.deepcopy(detector).add(defects=[rng.choice(tile) for tile in chosen])
     before = [answer for answer in defects if answer.path not in shown]
     after = list(detector.answers([answer.path for answer in before]))
     good_after = list(detector.answers(tested))
@@ -156,14 +159,19 @@ def accuracy(tiles, n_good):
         hits = np.mean([is_hit(answer.heatmap, Path(answer.path)) for answer in defects])
         rows.append([measure_auroc(good, defects), hits, share_failed(defects), share_failed(good)])
         if n_good == 20:
-            row = compare_with_known_defects(detector, tiles, tested, good, defects, seed)
-            rows_with_defects.append(row)
+            for defect_seed in range(seed, N_DRAWS * N_DEFECT_DRAWS, N_DRAWS):
+                row = compare_with_known_defects(
+                    detector, tiles, tested, good, defects, defect_seed
+                )
+                rows_with_defects.append(row)
     print(f"{len(tiles.defects)} defects and {N_GOOD_TESTED} good pictures; mean (range) in %")
     print("| Good pictures | AUROC | Peak at the defect | Caught | False alarms |")
     print_row(n_good, rows)
     if rows_with_defects:
         print("| | AUROC | after | Kinds not shown | after | Gain | Caught | False alarms |")
         print_row(f"{N_KNOWN_DEFECTS} known defects", rows_with_defects)
+        gains = [after - before for before, after, *_ in rows_with_defects]
+        print(f"The standard error of the gain is {100 * sem(gains):.2f}.")
 
 
 def bottle(pictures):

@@ -53,6 +53,13 @@ def test_small_classes_do_as_well_as_with_balanced_logistic_regression(counts):
     assert np.mean(recalls) > 0.35  # With the counts as a prior, it is near 0.
 
 
+def test_a_class_with_one_example_does_not_take_over_a_merged_class():
+    for seed in range(8):
+        rows, labels, test_rows, test_labels = draw((1, 7, 4, 4, 4), seed, [0.5] * 5)
+        answers = fewshot.fit(rows, labels.clamp_max(2)).predict(test_rows)
+        assert recall_score(test_labels.clamp_max(2), answers, average=None)[1:].min() > 0.6
+
+
 def test_even_classes_and_the_constructor_get_no_offsets():
     for rows, labels, options in [
         (*clusters(4, 10), {}),

@@ -16,7 +16,7 @@ from fewshot.heads import BLEND
 _SCALE = 3.0  # The factor on the distances while fitting. The result hardly depends on it.
 _MAX_SLOPE = 3.0
 # A class with one example cannot be left out, so its slope cannot be fitted. With N classes, it is
-# at least _SINGLE_SLOPE + _SINGLE_SLOPE_BY_CLASSES / N. Both were chosen on validation data.
+# _SINGLE_SLOPE + _SINGLE_SLOPE_BY_CLASSES / N. Both were chosen on validation data.
 _SINGLE_SLOPE = 0.2
 _SINGLE_SLOPE_BY_CLASSES = 0.5
 _BISECTION_STEPS = 20
@@ -46,10 +46,12 @@ def fit_offsets(
     slope = 0.0
     if support.counts[is_testable].min() < support.counts.max():
         slope = _fit_slope(distances, columns, log_counts)
-    offsets = slope * log_counts - noise / mean_sizes
+    # The fitted slope holds only among the sizes that it was fitted on. It can be steep merely
+    # because the largest class is the widest one, as it is after two classes were merged.
+    fitted_log_counts = log_counts.clamp_min(log_counts[is_testable].min())
     single_slope = _SINGLE_SLOPE + _SINGLE_SLOPE_BY_CLASSES / support.n_classes
-    extra = max(0.0, single_slope - slope) * (log_counts.max() - log_counts)
-    offsets = torch.where(is_testable, offsets, offsets - extra)
+    by_size = slope * fitted_log_counts - single_slope * (fitted_log_counts - log_counts)
+    offsets = by_size - noise / mean_sizes
     return offsets - offsets.min()
 
 
