@@ -14,7 +14,6 @@ from fewshot.classifiers._left_out import (
     find_misclassified as find_misclassified,
     measure_held_out as measure_held_out,
 )
-from fewshot.classifiers._precision import PrecisionTarget
 from fewshot.classifiers._scorers import ranks_in_class as ranks_in_class
 
 if TYPE_CHECKING:
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from fewshot.classifiers._label_names import label_names_in_use as label_names_in_use
     from fewshot.classifiers._multi_label import MultiLabelClassifier
     from fewshot.classifiers._multi_label_report import MultiLabelReport
+    from fewshot.classifiers._precision import PrecisionTarget
     from fewshot.classifiers._report import Report
 else:
     __getattr__, __dir__ = export_lazily(
@@ -31,6 +31,7 @@ else:
             "_label_names": ["label_names_in_use"],
             "_multi_label": ["MultiLabelClassifier"],
             "_multi_label_report": ["MultiLabelReport"],
+            "_precision": ["PrecisionTarget"],
             "_report": ["Report"],
         },
     )

@@ -8,7 +8,7 @@ that were not fitted, or of the examples when they are left out in turn.
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ from torch import Tensor
 
 from fewshot._rules import ClassRule
 from fewshot._validation import Label, warn
-from fewshot.classifiers._precision import count_items_needed, fit_precision_target
-from fewshot.classifiers._scorers import ClassScorer
 
 DEFAULT_KEEP = 0.95
 
@@ -27,7 +25,6 @@ HeldOutBatches = Iterable[tuple[Tensor, Tensor]]
 
 _MAX_GAPS = 1 << 23  # This bounds the memory that fitting the scale takes. See _summarize.
 _BISECTION_STEPS = 30
-_ROWS_AT_ONCE = 1024
 _LEAST_THRESHOLD = 1e-5  # This is a share of the usual gap between two classes.
 # The chance that any class gets a threshold of its own although none needs one.
 _CHANCE_OF_FALSE_FINDING = 0.2
@@ -58,6 +55,11 @@ def highest_keep(n_examples: int) -> float:
     A new input falls below the largest of n distances with probability n / (n + 1).
     """
     return n_examples / (n_examples + 1)
+
+
+def count_items_needed(share: float) -> int:
+    """Return the fewest items that can support a share, given that the next item may fail."""
+    return math.ceil(round(share / (1 - share), 6))
 
 
 def fit_rule(
@@ -92,7 +94,7 @@ def fit_rule(
         factors = np.ones(len(classes))
 
     if outsiders is not None:
-        outsider_distances = (_to_numpy(outsiders) / factors).min(1)
+        outsider_distances = (to_numpy(outsiders) / factors).min(1)
         threshold, keep = _separate(known.relative_to(factors), outsider_distances)
     elif keep > highest_keep(len(known.columns)):
         warn(
@@ -106,7 +108,8 @@ def fit_rule(
     return ClassRule(classes, threshold, class_factors, scale=scale, keep=keep)
 
 
-def _to_numpy(distances: Tensor) -> NDArray[np.float64]:
+def to_numpy(distances: Tensor) -> NDArray[np.float64]:
+    """Return a tensor as an array of doubles."""
     return distances.cpu().double().numpy(force=True)
 
 
@@ -244,7 +247,7 @@ def _summarize(batches: HeldOutBatches) -> tuple[_Known, Tensor, Tensor]:
             "inputs that were not fitted"
         )
     all_columns = column_pairs.rows.numpy(force=True)
-    all_distances = _to_numpy(distance_pairs.rows)
+    all_distances = to_numpy(distance_pairs.rows)
     known = _Known(
         columns=all_columns[:, 0],
         to_own=all_distances[:, 0],
@@ -304,46 +307,3 @@ def _likeliest_scale(gaps: Tensor, true_columns: Tensor, equal_classes: bool) ->
         else:
             high = scale
     return scale
-
-
-def fit_rule_for_precision(
-    scorer: ClassScorer,
-    checked: Tensor,
-    labels: list[Label],
-    precision: float,
-    keep: float,
-    *,
-    per_class: bool,
-    outsiders: Tensor | None = None,
-) -> ClassRule:
-    """Calibrate on checked inputs, and add the minimum probability that gives a precision.
-
-    If one of the ``labels`` is not a class, any answer to that input is wrong.
-    """
-    classes = scorer.examples.classes
-    if len(classes) == 1:
-        raise ValueError(
-            "the model has only one class, so every answer has the probability 1, and no cut can "
-            "set a precision; add another class, or choose a threshold with keep or outsiders"
-        )
-    columns = scorer.examples.find_columns(labels)
-    is_known = columns >= 0
-    if not is_known.any():
-        raise ValueError(
-            f"no checked item is new and has one of the model's labels, such as {classes[0]!r}; "
-            "check items that were not fitted, and spell their labels as the model does"
-        )
-    distances = torch.cat([scorer.distances(batch) for batch in checked.split(_ROWS_AT_ONCE)])
-    batches = [(distances[is_known], columns[is_known])]
-    rule = fit_rule(classes, batches, keep, per_class=per_class, outsiders=outsiders)
-
-    assert rule.scale is not None
-    probabilities = _to_numpy((-rule.scale * distances).softmax(1))
-    answers = rule.decide({"distances": _to_numpy(distances), "probabilities": probabilities})
-    is_accepted = answers != -1
-    is_correct = answers == columns.numpy(force=True)
-    target = fit_precision_target(
-        probabilities.max(1)[is_accepted], is_correct[is_accepted], len(labels), precision
-    )
-    details = asdict(target)
-    return replace(rule, min_probability=details.pop("min_probability"), target=details)

@@ -25,7 +25,6 @@ from fewshot.classifiers._calibration import (
     Calibration,
     HeldOutBatches,
     fit_rule,
-    fit_rule_for_precision,
 )
 from fewshot.classifiers._class_examples import ClassExamples, Method
 from fewshot.classifiers._left_out import (
@@ -35,10 +34,10 @@ from fewshot.classifiers._left_out import (
     find_suspects,
     left_out_batches,
 )
-from fewshot.classifiers._precision import PrecisionTarget
 from fewshot.classifiers._scorers import ClassScorer, PrototypeScorer
 
 if TYPE_CHECKING:
+    from fewshot.classifiers._precision import PrecisionTarget
     from fewshot.classifiers._report import Report
 
 _State = State[ClassExamples, ClassScorer, ClassRule]
@@ -147,8 +146,10 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         return Calibration(rule.scale, rule.threshold, rule.keep, wider)
 
     @property
-    def precision_target(self) -> PrecisionTarget | None:
+    def precision_target(self) -> "PrecisionTarget | None":
         """The result of :meth:`calibrate` with a ``precision``. Set it to ``None`` to drop it."""
+        from fewshot.classifiers._precision import PrecisionTarget
+
         return None if self._state is None else PrecisionTarget.of(self._state.rule)
 
     @precision_target.setter
@@ -334,6 +335,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         keep: float,
         outsiders: Tensor | None,
     ) -> None:
+        from fewshot.classifiers._precision import fit_rule_for_precision
         from fewshot.classifiers._report import warn_of_unknown_labels
 
         check_share("precision", precision, 0.95)
@@ -581,6 +583,8 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         if examples.untaught:  # Nothing shows how the inputs of those classes are treated.
             return replace(rule, target=earlier.target and earlier.target | {"is_stale": True})
         if earlier.target is not None:
+            from fewshot.classifiers._precision import fit_rule_for_precision
+
             checked, labels = _drop_own(
                 scorer, examples.checked, examples.checked_labels, examples.checked_contents
             )

@@ -1,17 +1,23 @@
 """Answering only what is sure enough: the cut on the probability that gives a wanted precision."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fewshot._rules import ClassRule
+from fewshot._validation import Label
+from fewshot.classifiers._calibration import count_items_needed, fit_rule, to_numpy
+from fewshot.classifiers._scorers import ClassScorer
 
 _Z_95 = 1.96  # The standard normal quantile of a 95% interval.
 # The checked items must reach the target with this many standard errors to spare. Without a margin,
 # new inputs would miss the target half of the time.
 _Z_MARGIN = 0.8
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,6 @@ class PrecisionTarget:
         ]
 
 
-def count_items_needed(share: float) -> int:
-    """Return the fewest items that can support a share, given that the next item may fail."""
-    return math.ceil(round(share / (1 - share), 6))
-
-
 def wilson_interval(share: float, n: int, z: float = _Z_95) -> tuple[float, float]:
     """Return Wilson's interval for a share that was seen among ``n`` items."""
     centre = (n * share + z**2 / 2) / (n + z**2)
@@ -103,7 +104,50 @@ def list_cuts(probabilities: NDArray[np.float64], is_correct: NDArray[np.bool_])
     return cuts
 
 
-def fit_precision_target(
+def fit_rule_for_precision(
+    scorer: ClassScorer,
+    checked: Tensor,
+    labels: list[Label],
+    precision: float,
+    keep: float,
+    *,
+    per_class: bool,
+    outsiders: Tensor | None = None,
+) -> ClassRule:
+    """Calibrate on checked inputs, and add the minimum probability that gives a precision.
+
+    If one of the ``labels`` is not a class, any answer to that input is wrong.
+    """
+    classes = scorer.examples.classes
+    if len(classes) == 1:
+        raise ValueError(
+            "the model has only one class, so every answer has the probability 1, and no cut can "
+            "set a precision; add another class, or choose a threshold with keep or outsiders"
+        )
+    columns = scorer.examples.find_columns(labels)
+    is_known = columns >= 0
+    if not is_known.any():
+        raise ValueError(
+            f"no checked item is new and has one of the model's labels, such as {classes[0]!r}; "
+            "check items that were not fitted, and spell their labels as the model does"
+        )
+    distances = torch.cat([scorer.distances(batch) for batch in checked.split(_ROWS_AT_ONCE)])
+    batches = [(distances[is_known], columns[is_known])]
+    rule = fit_rule(classes, batches, keep, per_class=per_class, outsiders=outsiders)
+
+    assert rule.scale is not None
+    probabilities = to_numpy((-rule.scale * distances).softmax(1))
+    answers = rule.decide({"distances": to_numpy(distances), "probabilities": probabilities})
+    is_accepted = answers != -1
+    is_correct = answers == columns.numpy(force=True)
+    target = _fit_target(
+        probabilities.max(1)[is_accepted], is_correct[is_accepted], len(labels), precision
+    )
+    details = asdict(target)
+    return replace(rule, min_probability=details.pop("min_probability"), target=details)
+
+
+def _fit_target(
     probabilities: NDArray[np.float64],
     is_correct: NDArray[np.bool_],
     n_checked: int,
