@@ -32,7 +32,7 @@ from fewshot._rules import ONNX_VERSION
 from fewshot._storage import check_writable, write_atomically
 from fewshot._tiles import batch_tiles
 from fewshot._validation import PathLike, describe_type, require, warn
-from fewshot.encoders import PretrainedEncoder
+from fewshot.encoders import PretrainedEncoder, ScaledColumns
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -45,6 +45,7 @@ _MAX_BYTES = 2_000_000_000
 _OPSET = 20
 _TOLERANCE = 1e-3
 # The exporter treats an axis of size 1 as a constant, so the traced batch needs two items.
+_MAX_STEP_IN_DEVIATIONS = 0.01
 _N_TRACED_ITEMS = 2
 # The embeddings are an output of this name, for measuring. It is left out of the file.
 _FEATURES = "features"
@@ -155,6 +156,7 @@ def to_onnx(
             "fewshot.fit, or a model that fewshot.load read from a file that is not ONNX"
         )
     _check_size(classifier)
+    _check_resolution(classifier)
     with _default_to_cpu():
         model = copy.deepcopy(classifier).cpu().float().eval()
         for module in model.modules():
@@ -172,6 +174,19 @@ def to_onnx(
         n_changed_left_out = _correct_distances(exported, model, features)
         _save(exported, path)
         return _count_changes(model, path, list(features), example, n_changed_left_out)
+
+
+def _check_resolution(model: _Model) -> None:
+    """Refuse measurements whose differences float32 cannot hold, such as close Unix times."""
+    if not isinstance(model.encoder, ScaledColumns):
+        return
+    steps = model.encoder.mean.abs() * torch.finfo(torch.float32).eps / model.encoder.std
+    if steps.max() > _MAX_STEP_IN_DEVIATIONS:
+        raise ValueError(
+            f"the column {model.examples.feature_columns[int(steps.argmax())]!r} varies too little "
+            "for its size, so an export in float32 would give other answers; subtract a fixed "
+            "number from that column, and fit again"
+        )
 
 
 def _default_to_cpu() -> AbstractContextManager[object]:

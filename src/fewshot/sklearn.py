@@ -12,7 +12,7 @@ from torch import nn
 from typing_extensions import Self
 
 from fewshot._core import Device, has_float64, resolve_device
-from fewshot._data import Items
+from fewshot._data import Items, drop_ids
 from fewshot._media import is_frame
 from fewshot._validation import PathLike, require
 from fewshot.encoders import load_encoder
@@ -78,7 +78,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: _Data, y: _Data) -> Self:
         """Learn the classes, and calibrate the probabilities if some class has two examples."""
         # validate_data replaces these only if X is a table, or an array of features.
-        for name in ("feature_names_in_", "n_features_in_"):
+        for name in ("feature_names_in_", "n_features_in_", "_used_columns"):
             self.__dict__.pop(name, None)
         encoder = self._get_encoder()
         if encoder is None:
@@ -94,7 +94,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         targets = (labels if are_names else codes).tolist()
         if is_frame(X) and encoder is None:  # The columns of a data frame may be in mixed units.
             names = list(map(str, X.columns))
-            inputs = Items(torch.tensor(inputs), None, labels=targets, feature_columns=names)
+            used = drop_ids(X, names)
+            self._used_columns = [names.index(name) for name in used]
+            rows = torch.tensor(inputs[:, self._used_columns])
+            inputs = Items(rows, None, labels=targets, feature_columns=used)
         with warnings.catch_warnings():
             # The estimator never rejects an input, so the threshold for that does not matter.
             warnings.filterwarnings("ignore", ".*can only place a threshold")
@@ -131,7 +134,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         encoder = self.classifier_.encoder
         if self.encoder is None or encoder is None:
             dtype = _widest_float_on(self.classifier_.prototypes.device)
-            return validate_data(self, X, reset=False, dtype=dtype)
+            rows = validate_data(self, X, reset=False, dtype=dtype)
+            return rows[:, self._used_columns] if hasattr(self, "_used_columns") else rows
         return self._prepare_for_encoder(X, encoder, reset=False)
 
     def _prepare_for_encoder(self, X: _Data, encoder: nn.Module, reset: bool) -> _Data:

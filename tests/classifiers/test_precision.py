@@ -134,6 +134,22 @@ def test_the_export_withholds_the_same_answers(classifier, tmp_path):
     )
 
 
+def test_a_class_that_no_checked_input_has_withdraws_the_target(classifier):
+    classifier.calibrate(*CHECKED, precision=0.9)
+    assert classifier.add(ROWS[600:603] + 50, [8] * 3).precision_target.is_stale
+    assert classifier.add(ROWS[604:605], LABELS[604:605]).precision_target.is_stale
+    assert not classifier.forget(8).precision_target.is_stale
+
+
+def test_a_threshold_from_checked_inputs_outlasts_changes(classifier, tmp_path):
+    noisy = ROWS + 3 * torch.randn_like(ROWS)
+    classifier.calibrate(noisy[80:], LABELS[80:]).save(tmp_path / "m.pt")
+    loaded = fewshot.load(tmp_path / "m.pt").add(ROWS[80:81], LABELS[80:81])
+    for model in (loaded, classifier.add(ROWS[600:603] + 5, [8] * 3)):
+        assert precision_and_share(model, noisy[1000:], LABELS[1000:])[1] > 0.9
+    assert precision_and_share(loaded.calibrate(), noisy[1000:], LABELS[1000:])[1] < 0.5
+
+
 def test_the_commands(cli, photos, run, tmp_path):
     colors = {"red": (200, 0, 0), "blue": (0, 0, 200)}
     cli("fit", photos("examples", colors), "--encoder", run, "--out", "m.pt", "--keep", 0.8)
@@ -159,5 +175,5 @@ def test_the_commands(cli, photos, run, tmp_path):
         assert record["nearest_example"] == row["nearest_example"]
         assert f"{record['distance']:.4f}" == row["distance"]
 
-    summary = cli("fit", photos("more", {"green": (0, 200, 0)}), "--out", "m.pt", "--add")
+    summary = cli("fit", photos("more", colors, n=1), "--out", "m.pt", "--add")
     assert "For a precision of 80%" in summary

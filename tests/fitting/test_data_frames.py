@@ -35,6 +35,46 @@ def test_columns_in_one_unit_keep_it():
     assert model.encoder is None
 
 
+@pytest.mark.parametrize("name", ["SampleId", "patient_id", "row", "day"])
+def test_a_column_that_identifies_the_rows_is_left_out(name):
+    numbers = np.arange(len(WINE)) // (2 if name == "patient_id" else 1)
+    frame = WINE.assign(**{name: numbers})
+    for make in (fewshot.fit, FewShotClassifier().fit):
+        with pytest.warns(UserWarning, match=f"'{name}' numbers the rows"):
+            model = make(frame, GRAPES)
+        assert_close(model.predict_proba(frame), model.predict_proba(frame.assign(**{name: 0})))
+
+
+def test_the_column_of_the_labels_is_not_learned_from():
+    frame = WINE.assign(grape=GRAPES)
+    assert fewshot.fit(frame, frame["grape"]).score(WINE + 1e-3, GRAPES) > 0.95
+
+
+def test_whole_numbers_and_rounding_errors_are_harmless():
+    counts = (100 * WINE).astype(int)
+    assert fit_five(counts, GRAPES)[0].score(counts[100:], GRAPES[100:]) > 0.85
+    model, rest = fit_five(WINE.assign(z=np.resize([0.3, 0.1 + 0.2], len(WINE))), GRAPES)
+    assert model.score(WINE.assign(z=0.3001).loc[rest], GRAPES[rest]) > 0.85
+
+
+def test_a_column_that_varies_only_in_added_rows_counts_as_in_a_new_fit():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.normal(size=90), "b": 1000 * rng.normal(size=90), "c": 0.0})
+    labels = pd.Series(np.arange(90) % 3)
+    frame.loc[labels == 1, "a"] += 6
+    frame.loc[labels == 2, "c"] = 0.002
+    first, added = (np.flatnonzero(mask[:30]) for mask in (labels < 2, labels == 2))
+    model = fewshot.fit(frame.iloc[first], labels[first]).add(frame.iloc[added], labels[added])
+    assert model.score(frame[30:], labels[30:]) > 0.95
+
+
+def test_a_column_that_is_too_fine_for_float32_is_not_exported(tmp_path):
+    need_onnx_export()
+    model, _ = fit_five(WINE.assign(time=1.7e9 + WINE["alcohol"]), GRAPES)
+    with pytest.raises(ValueError, match="'time' varies too little"):
+        to_onnx(model, tmp_path / "m.onnx")
+
+
 def test_a_later_frame_is_read_by_name_also_after_saving(tmp_path):
     model, _ = fit_five(WINE, GRAPES)
     model.save(tmp_path / "m.pt")

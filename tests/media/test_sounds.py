@@ -13,6 +13,7 @@ import torch
 import transformers
 from helpers import need_onnx_export, python
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import fewshot
 from fewshot.encoders import SoundEncoder, load_encoder
@@ -137,6 +138,9 @@ def test_a_stated_rate_is_used_or_refused(head, encoder, cli):
     assert model.predict([tone(305, 0.5), tone(3050, 0.5)]) == ["low", "high"]
     assert model.predict(table["audio"]) == list(table["label"])
     check_rates_and_channels(model)
+    with pytest.raises(TypeError, match="'sampling_rate': 8000"):
+        model.predict(DataLoader([(tone(300, 1, 8000), 8000)]))
+    assert len(fewshot.embed(encoder, [(tone(300, 1), 1272)])) == 1
     speakers = [(tone(pitch, 0.5), 8000 + pitch // 1000) for pitch in pitches]
     assert fewshot.fit(speakers, encoder=encoder, head=head).classes == [8000, 8003]
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import fewshot
 from fewshot import EpisodicSampler, PrototypicalClassifier, embed, prototypical_loss, runtime
+from fewshot._media import look_foreign
 from fewshot.cli import main
 from fewshot.encoders import TextEncoder, load_encoder
 from fewshot.fitting import remove
@@ -361,6 +362,13 @@ def test_a_client_can_use_the_stored_tokenizer_as_it_is(tiny, tmp_path):
     as_stored = Tokenizer.from_str(metadata["preprocess"]["tokenizer"])
     assert [len(as_stored.encode("card " * n).ids) for n in (1, 20)] == [3, 22]
     assert [each.version for each in stored.opset_import if each.domain == ""] == [20]
+
+
+@pytest.mark.slow
+def test_single_letters_of_another_script_are_not_english_words(hub):
+    english = TextEncoder("sentence-transformers/all-MiniLM-L6-v2").preprocess
+    assert look_foreign(["मेरा कार्ड खो गया है", "मुझे लोन चाहिए", "खाता कैसे खोलें"], english)
+    assert not look_foreign(["my card is lost", "a loan for a café", "open an account"], english)
 
 
 def test_banking77_from_five_examples(real_data, hub):

@@ -30,6 +30,7 @@ from fewshot._data._loader import (
 )
 from fewshot._data._open import (
     Items as Items,
+    drop_ids as drop_ids,
     open_examples as open_examples,
     open_items as open_items,
     require_kind as require_kind,

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from fewshot._core import Device, encode, make_rng, move_to_device, progress_bar
 from fewshot._data._containers import with_plain_rows
@@ -237,6 +237,8 @@ class Loader:
             check_preparation(data_loader.dataset, self._preprocess)
             if isinstance(data_loader.dataset, list | tuple):
                 check_no_text_is_dropped(data_loader.dataset, self.items.kind, self.items.labels)
+            if self.items.kind is SOUNDS and not isinstance(data_loader.dataset, IterableDataset):
+                check_no_rate_is_dropped(cast(Any, data_loader.dataset), self.items.labels)
         keys = label_keys(data_loader.dataset)
         reads_files = self.items.kind is not None and self.items.kind.are_files
         n_batches = None

@@ -15,6 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
@@ -38,7 +39,9 @@ from fewshot._media import (
 )
 from fewshot._validation import Label, PathLike, warn
 
-_ID_COLUMN = re.compile(r"(.*[ _-])?(id|idx|index)|unnamed.*", re.IGNORECASE)
+_ID_COLUMN = re.compile(r"(?i:(.*[ _-])?id)|.*[a-z](Id|ID)")
+_INDEX_COLUMN = re.compile(r"(.*[ _-])?(idx|index)|unnamed.*|row|no\.?|serial", re.IGNORECASE)
+_MIN_ROWS_OF_A_COUNT = 8
 _STRINGS_TO_INSPECT = 15  # One is too few, because a text may also end in ".png".
 
 
@@ -168,10 +171,7 @@ def _find_measurements(frame: Any, must_choose: bool) -> list[str]:
     numeric = [name for name in list_numeric_columns(frame) if name != label]
     others = [name for name in frame.columns if str(name) not in (*numeric, label)]
     if not others:
-        ids = [name for name in numeric if must_choose and _holds_ids(frame, name)]
-        if ids:
-            warn(f"the column {ids[0]!r} numbers the rows, so it is left out")
-        return [name for name in numeric if name not in ids]
+        return drop_ids(frame, numeric) if must_choose else numeric
     first_cells = [np.asarray(frame[name])[0] for name in others if len(frame) > 0]
     words = [cell for cell in first_cells if isinstance(cell, str)]
     has_items = text_column(others) or kind_of_files(words) or any(map(is_raw, first_cells))
@@ -187,11 +187,25 @@ def _find_label_column(frame: Any) -> object:
     return next((name for name in frame.columns if str(name).casefold() in LABEL_KEYS), None)
 
 
-def _holds_ids(frame: Any, name: str) -> bool:
-    if not _ID_COLUMN.fullmatch(name):
+def drop_ids(frame: Any, names: list[str]) -> list[str]:
+    """Return the names of the columns of numbers, without those that only identify the rows."""
+    keys = {str(key): key for key in frame.columns}
+    ids = [name for name in names if _holds_ids(name, np.asarray(frame[keys[name]], np.float64))]
+    if len(ids) == len(names):
+        return names
+    for name in ids:
+        warn(f"the column {name!r} numbers the rows, so it is left out")
+    return [name for name in names if name not in ids]
+
+
+def _holds_ids(name: str, values: NDArray[np.float64]) -> bool:
+    if not (values == values.round()).all():
         return False
-    values = np.asarray(frame[name])
-    return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)
+    are_unique = len(np.unique(values)) == len(values)
+    counts_up = len(values) >= _MIN_ROWS_OF_A_COUNT and (np.diff(values) == 1).all()
+    return bool(
+        _ID_COLUMN.fullmatch(name) or counts_up or (are_unique and _INDEX_COLUMN.fullmatch(name))
+    )
 
 
 def _convert_camera_frames(source: Any) -> object:
@@ -239,6 +253,10 @@ def open_examples(
         kind = None if detect else require_kind(kind)
         return _open_labelled_path(path, labels, kind, multi_label, label_separator)
 
+    label_name = getattr(labels, "name", None)
+    if is_frame(source) and isinstance(label_name, str) and label_name in source.columns:
+        # The labels are one of the frame's columns, which must not be learned from.
+        source = source[[name for name in source.columns if name != label_name]]
     items = open_items(source, kind, detect=detect, feature_columns=feature_columns)
     if labels is None and items.feature_columns and _find_label_column(source) is not None:
         labels = source[_find_label_column(source)]

@@ -54,7 +54,7 @@ Columns: TypeAlias = Mapping[str, object]
 
 LABEL_KEYS = ("label", "labels")
 _ITEMS_TO_INSPECT = 1000
-_MIN_RATE = 1000  # A smaller number beside a waveform is a label.
+_USUAL_RATES = {8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000, 192000}
 _USE_COLLATE_FN = (
     "pass a collate_fn that returns the encoder's input, with several tensors in a dict"
 )
@@ -346,7 +346,7 @@ def check_no_rate_is_dropped(data: Indexable, labels: Collection[object] | None)
     if not isinstance(item, tuple | list) or len(item) != 2 or not is_array(item[0]):
         return
     number = item[1]
-    if isinstance(number, Real) and float(number) >= _MIN_RATE and number not in (labels or ()):
+    if isinstance(number, Real) and number in _USUAL_RATES and number not in (labels or ()):
         raise TypeError(
             f"each sound is paired with a number such as {number}, which may be its rate or its "
             f"label; pass only the samples, or state their rate in {RATED_SOUNDS}"

@@ -120,7 +120,9 @@ def _short_hash(text: str) -> str:
 
 def _find_list(model: PathLike) -> Path:
     target = Path(os.path.realpath(os.path.expanduser(model)))
-    return target.with_name(target.name.removesuffix(".pt") + ".examples.csv")
+    if target.suffix == ".pt":
+        return target.with_suffix(".examples.csv")
+    return target.with_name(f"{target.name}-examples.csv")  # No two models may share a list.
 
 
 def _read_first_line(path: Path) -> str:

@@ -16,6 +16,8 @@ from fewshot._data import Items, flatten_labels
 from fewshot._media import IMAGES, Kind, digest_bytes, digest_text, missing_image_error
 from fewshot._validation import Label, PathLike
 
+_LEAST_SPREAD = 1e-6  # A smaller spread is only rounding.
+
 
 class Source(NamedTuple):
     """What is known of the origin of an example. Two examples with an equal digest are copies.
@@ -71,6 +73,7 @@ class Examples:
         text_columns: The columns that the user named for the texts in the first table.
         label_separator: The mark that the user named for splitting that table's labels.
         feature_columns: The columns of the first data frame, if the examples are measurements.
+        are_standardized: Whether the encoder gave each column of that frame the same spread.
         label_columns: The labels in the order of their columns, if they first came as a data frame.
         numbering: The ``(number, name)`` pairs that torchvision data sets gave for the classes.
         phrases: The names of the classes that a text tower has embedded, in plain words.
@@ -87,6 +90,7 @@ class Examples:
     text_columns: Sequence[str] = ()
     label_separator: str | None = None
     feature_columns: Sequence[str] = ()
+    are_standardized: bool = False
     label_columns: Sequence[Label] = ()
     numbering: Sequence[tuple[int, str]] = ()
     phrases: Sequence[str] = ()
@@ -111,6 +115,13 @@ class Examples:
         """Return the number of examples, and that of each class."""
         counts = Counter(flatten_labels(self.labels))
         return {"n_examples": len(self.labels), "counts": [counts[each] for each in self.classes]}
+
+    def measure_spreads(self) -> Tensor | float:
+        """Return what to divide the features by, so that added rows leave them standardised."""
+        if not self.are_standardized:
+            return 1.0
+        spreads = self.embeddings.std(0, correction=0)
+        return torch.where(spreads > _LEAST_SPREAD, spreads, 1)
 
     def embed_nothing(self) -> Tensor:
         """Return the embeddings of a batch without items."""

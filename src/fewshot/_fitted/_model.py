@@ -265,6 +265,8 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         """Build a whole new state from the examples, and swap it in."""
         if not examples.widths:
             raise ValueError("there are no examples to fit; pass at least one")
+        if examples.feature_columns and isinstance(self.encoder, encoders.ScaledColumns):
+            examples = replace(examples, are_standardized=True)
         with in_mode(self.encoder, training=False), solving(self._find_device()):
             examples = self._with_names(examples)
             scorer = self.solve(examples)

@@ -44,4 +44,5 @@ def read_measurements(frame: Any, names: Sequence[str]) -> NDArray[Any]:
                 "it, or leave out its row"
             )
         columns.append(column)
-    return np.stack(columns, 1)
+    rows = np.stack(columns, 1)
+    return rows if rows.dtype.kind == "f" else rows.astype(np.float64)

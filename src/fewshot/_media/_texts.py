@@ -149,6 +149,8 @@ def look_foreign(texts: Sequence[str], english: Tokenize) -> bool:
     tokenizer = _load_tokenizer(english)
 
     def is_known(word: str) -> bool:
+        if not word.isascii():  # The vocabulary also has the single letters of other scripts.
+            return False
         stems = [word, *(word[:length] for length in _STEM_LENGTHS)]
         return any(tokenizer.token_to_id(stem) is not None for stem in stems)
 

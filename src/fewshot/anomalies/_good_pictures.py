@@ -39,7 +39,8 @@ def open_defects(defects: object, kind: Kind | None) -> Items:
         good_labels = sorted(filter(read_verdict, _collect_verdicts(defects, items.names)))
         if good_labels:
             raise ValueError(
-                f"{root} also has pictures labelled {good_labels[0]!r}; pass only the defects"
+                f"{root} also has pictures labelled {good_labels[0]!r}; pass only the defects, or "
+                "delete that column of a table if it is no verdict"
             )
         refuse_masks(root, [items.names])
     return Items(items.names, kind)

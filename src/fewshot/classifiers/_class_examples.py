@@ -85,7 +85,7 @@ class ClassExamples(Examples):
         early_suspects: For each of those rows that looked mislabelled before tuning, the nearer
             class and the gap. Tuning hides these, because it learns wrong labels too.
         named: The classes that were given by their names. These stay without examples too.
-        checked: The ``(C, D)`` embeddings of the inputs on which a precision target was set.
+        checked: The ``(C, D)`` embeddings of the inputs on which the model was calibrated.
         checked_labels: Their true labels.
         checked_contents: The hash of each one's content, if it is known.
     """

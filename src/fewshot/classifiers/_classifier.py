@@ -1,10 +1,10 @@
 """The classifier. It embeds inputs, and gives each the label of the nearest class."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import compress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,24 +13,29 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from fewshot import encoders
-from fewshot._core import are_same_embedding, at_least_float32, check_scale, encode, l2_normalize
-from fewshot._data import Batch, CollateFn, Items, LabelReader, Loader, plain_labels
+from fewshot._core import at_least_float32, check_scale, encode, l2_normalize
+from fewshot._data import Batch, CollateFn, Items, LabelReader, plain_labels
 from fewshot._display import Table
 from fewshot._fitted import Examples, FittedModel, Solution, State
 from fewshot._media import TEXTS, is_unreadable_text, kind_of
 from fewshot._rules import Answer, ClassRule
-from fewshot._validation import Label, check_share, warn
+from fewshot._validation import check_share, warn
 from fewshot.classifiers._calibration import (
     DEFAULT_KEEP,
     Calibration,
-    HeldOutBatches,
     fit_rule,
+)
+from fewshot.classifiers._checked import (
+    MAX_KEPT_FOR_THRESHOLD,
+    drop_own,
+    keep_checked,
+    measure_again,
+    measure_new,
 )
 from fewshot.classifiers._class_examples import ClassExamples, Method
 from fewshot.classifiers._left_out import (
     Suspect,
     class_accuracies,
-    count_calibration_examples,
     find_suspects,
     left_out_batches,
 )
@@ -159,8 +164,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         with self._changing():
             state = self.get_state()
             rule = replace(state.rule, min_probability=0.0, target=None)
-            nothing = state.examples.embed_nothing()
-            self._revise(state, rule, checked=nothing, checked_labels=[], checked_contents=[])
+            self._revise(state, rule, **keep_checked(Examples()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "prototypes":
@@ -265,7 +269,8 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         """Fit the scale of the probabilities, and the threshold that ``reject=True`` uses.
 
         ``inputs`` are examples of known classes that were not fitted. Without them, the fitted
-        examples are left out in turn, as they are again whenever the examples change.
+        examples are left out in turn. The model keeps the embeddings of up to 2,000 of the inputs,
+        and calibrates in the same way again whenever the examples change.
 
         ``keep`` is the share of inputs from known classes that should be accepted. By default it
         stays what it was, which is 0.95 at first. ``outsiders`` are inputs that belong to no class.
@@ -289,14 +294,15 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
                 if items.names is not None:  # A blank line is no outsider.
                     items = items.select([i for i, name in enumerate(items.names) if name])
                 far = self.distances(items, progress=progress, collate_fn=collate_fn)
-            loader = None
+            given = None
             if inputs is not None:
                 items = self._open_labelled(state.examples, inputs, labels)
                 loader = self._load(items, batch_size, progress, collate_fn)
+                given = Examples().extended(self._read_checked(state.examples, loader))
             if precision is None:
-                self._swap(replace(state, rule=self._calibrate_on(state, loader, keep, far)))
+                self._set_threshold(state, given, keep, far)
             else:
-                self._set_precision_target(state, loader, precision, keep, far)
+                self._set_precision_target(state, given, precision, keep, far)
         return self
 
     def _choose_keep(self, keep: float | None) -> float:
@@ -306,31 +312,31 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         earlier_keep = None if self._state is None else self._state.rule.keep
         return earlier_keep or DEFAULT_KEEP
 
-    def _calibrate_on(
-        self, state: _State, loader: Loader | None, keep: float, outsiders: Tensor | None = None
-    ) -> ClassRule:
-        """Return a rule that is fitted to the loader's items, or else to the left-out examples."""
-        examples = state.examples
-        batches = left_out_batches(state.scorer)
-        if loader is not None:
-            batches = _measure_new(state.scorer, self._read_checked(examples, loader))
+    def _set_threshold(
+        self, state: _State, given: Examples | None, keep: float, outsiders: Tensor | None
+    ) -> None:
+        """Calibrate on the given inputs, or else on the left-out examples."""
         earlier = state.rule
         rule = fit_rule(
-            examples.classes,
-            batches,
+            state.examples.classes,
+            left_out_batches(state.scorer) if given is None else measure_new(state.scorer, given),
             keep,
             per_class=self._method.balanced,
-            equal_classes=self._method.balanced and loader is None,
+            equal_classes=self._method.balanced and given is None,
             outsiders=outsiders,
             # The minimum probability of a precision target holds only for the scale that it had.
             scale=None if earlier.target is None else earlier.scale,
         )
-        return replace(rule, min_probability=earlier.min_probability, target=earlier.target)
+        rule = replace(rule, min_probability=earlier.min_probability, target=earlier.target)
+        if earlier.target is None and (given or state.examples.checked_labels):
+            self._revise(state, rule, **keep_checked(given or Examples(), MAX_KEPT_FOR_THRESHOLD))
+        else:
+            self._swap(replace(state, rule=rule))
 
     def _set_precision_target(
         self,
         state: _State,
-        loader: Loader | None,
+        given: Examples | None,
         precision: float,
         keep: float,
         outsiders: Tensor | None,
@@ -339,15 +345,14 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         from fewshot.classifiers._report import warn_of_unknown_labels
 
         check_share("precision", precision, 0.95)
-        if loader is None:
+        if given is None:
             raise ValueError(
                 "a precision target needs checked inputs that were not fitted; pass them with "
                 "their labels"
             )
-        given = Examples().extended(self._read_checked(state.examples, loader))
         if not given.labels:
             raise ValueError("there are no checked inputs; pass a few hundred")
-        checked, labels = _drop_own(state.scorer, given.embeddings, given.labels, given.contents)
+        checked, labels = drop_own(state.scorer, given.embeddings, given.labels, given.contents)
         if n_own := len(given.labels) - len(labels):
             warn(
                 f"{n_own} of these {len(given.labels)} checked items are among the model's "
@@ -363,13 +368,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             per_class=self._method.balanced,
             outsiders=outsiders,
         )
-        self._revise(
-            state,
-            rule,
-            checked=given.embeddings,
-            checked_labels=given.labels,
-            checked_contents=given.contents,
-        )
+        self._revise(state, rule, **keep_checked(given))
 
     def _revise(self, state: _State, rule: ClassRule, **changes: Any) -> None:
         """Swap in another rule, and changes to the examples that need no new solution."""
@@ -583,26 +582,23 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         if examples.untaught:  # Nothing shows how the inputs of those classes are treated.
             return replace(rule, target=earlier.target and earlier.target | {"is_stale": True})
         if earlier.target is not None:
-            from fewshot.classifiers._precision import fit_rule_for_precision
+            from fewshot.classifiers._precision import fit_target_again
 
-            checked, labels = _drop_own(
-                scorer, examples.checked, examples.checked_labels, examples.checked_contents
-            )
-            precision = earlier.target["precision"]
-            try:
-                return fit_rule_for_precision(
-                    scorer,
-                    checked,
-                    labels,
-                    precision,
-                    earlier.keep,
-                    per_class=self._method.balanced,
-                )
-            except ValueError:
-                rule = replace(rule, target=earlier.target | {"is_stale": True})
-        if count_calibration_examples(scorer) == 0:
+            if renewed := fit_target_again(scorer, earlier, per_class=self._method.balanced):
+                return renewed
+            rule = replace(rule, target=earlier.target | {"is_stale": True})
+        batches = iter(measure_again(scorer))
+        first = next(batches, None)
+        if first is None:
             return rule
-        return self._calibrate_on(State(examples, scorer, rule), None, earlier.keep)
+        fitted = fit_rule(
+            examples.classes,
+            chain([first], batches),
+            earlier.keep,
+            per_class=self._method.balanced,
+            equal_classes=self._method.balanced and not examples.checked_labels,
+        )
+        return replace(fitted, target=rule.target)
 
     def measure(self, state: _State, embeddings: Tensor) -> dict[str, Tensor]:
         distances = state.scorer.distances(embeddings)
@@ -656,28 +652,3 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         if not isinstance(self.scale, nn.Parameter):
             state_dict.pop(f"{prefix}scale", None)  # The settings have its value too.
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def _measure_new(scorer: ClassScorer, batches: Iterable[Examples]) -> HeldOutBatches:
-    """Yield the inputs' distances. If some are examples, all examples are left out in turn."""
-    has_own = False
-    for batch in batches:
-        embeddings, labels = _drop_own(scorer, batch.embeddings, batch.labels, batch.contents)
-        has_own = has_own or len(labels) < len(batch.labels)
-        if labels:
-            yield scorer.distances(embeddings), scorer.examples.require_columns(labels)
-    if has_own:
-        yield from left_out_batches(scorer)
-
-
-def _drop_own(
-    scorer: ClassScorer, embeddings: Tensor, labels: list[Label], contents: list[str | None]
-) -> tuple[Tensor, list[Label]]:
-    """Leave out the checked inputs that have the content or the embedding of an example."""
-    if not labels:
-        return embeddings, labels
-    known = set(scorer.examples.contents) - {None}
-    nearest = scorer.examples.embeddings[scorer.find_nearest_rows(embeddings)]
-    pairs = zip(contents, are_same_embedding(nearest, embeddings).tolist(), strict=True)
-    is_new = [content not in known and not is_same for content, is_same in pairs]
-    return embeddings[is_new], list(compress(labels, is_new))

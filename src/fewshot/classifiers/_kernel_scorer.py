@@ -6,7 +6,7 @@ labels' names.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -82,14 +82,14 @@ class KernelScorer(ClassScorer):
         support = Support.of(examples, label_names)
         n_landmarks = count_landmarks(support.n_classes)
         if len(examples.embeddings) <= (n_landmarks if early_landmarks else MAX_LANDMARKS):
-            gains = choose_gains(support, examples.widths, kind)
+            gains = choose_gains(support, examples, kind)
             rows = at_least_float32(support.examples)
             ridge = KernelRidge.fit(rows, support.one_hot_labels(), gains)
             solved = {"coefficients": ridge.coefficients, "closeness": ridge.closeness}
             scorer = cls(examples, label_names | solved | {"gains": gains})
         else:
             rows = draw_from_classes(support.examples, support.example_columns, n_landmarks)
-            gains = choose_gains(support.select(rows), examples.widths, kind)
+            gains = choose_gains(support.select(rows), examples, kind)
             regression = LandmarkRegression(support, rows, gains)
             solved = {"coefficients": regression.coefficients, "closeness": regression.closeness}
             scorer = cls(examples, label_names | solved | {"gains": gains, "landmark_rows": rows})
@@ -286,9 +286,11 @@ def _plan_rounds(support: Support) -> list[Tensor]:
     return [usable.new_tensor(rows) for rows in rounds.values()]
 
 
-def choose_gains(support: Support, widths: Sequence[int], kind: Kind | None) -> Tensor:
+def choose_gains(support: Support, known: ClassExamples, kind: Kind | None) -> Tensor:
     """Return the ``(1, D)`` factors on the features, which say how much each layer counts."""
-    examples = at_least_float32(support.examples)
+    widths = known.widths
+    spreads = known.measure_spreads()
+    examples = at_least_float32(support.examples) / spreads
     one_hot = support.one_hot_labels()
     if kind is TEXTS and len(widths) <= len(_TEXT_LAYER_SHARES):
         shares = examples.new_tensor(_TEXT_LAYER_SHARES)
@@ -296,7 +298,7 @@ def choose_gains(support: Support, widths: Sequence[int], kind: Kind | None) -> 
     rows = _sample_rows(support)
     sampled_classes = one_hot[rows].any(0)
     sampled_labels = one_hot[rows][:, sampled_classes]
-    return fit_gains(examples[rows], sampled_labels, widths, ALPHA, SHARPNESS)
+    return fit_gains(examples[rows], sampled_labels, widths, ALPHA, SHARPNESS) / spreads
 
 
 def _sample_rows(support: Support) -> Tensor:
@@ -315,7 +317,7 @@ def measure_misfit(labelled: ClassExamples, kind: Kind | None) -> float:
     support = Support.of(labelled, {})
     examples = at_least_float32(support.examples)
     one_hot = support.one_hot_labels()
-    kernel = GaussianKernel(examples, one_hot, choose_gains(support, labelled.widths, kind))
+    kernel = GaussianKernel(examples, one_hot, choose_gains(support, labelled, kind))
     factor = torch.linalg.cholesky(add_ridge(kernel(examples), one_hot, ALPHA))
     centred_labels = in_float64(one_hot) - 1 / support.n_classes
     variance = (centred_labels * torch.cholesky_solve(centred_labels, factor)).mean()

@@ -180,7 +180,8 @@ class MultiLabelClassifier(FittedModel[MultiLabelExamples, MultiLabelScorer, Mul
             columns, rows = select_picture_names(examples)
             names = embeddings.new_zeros(len(examples.classes), embeddings.shape[1])
             names[columns, -rows.shape[1] :] = rows
-        solution = solve_labels(embeddings, targets, widths, len(examples.labels), names)
+        spreads = examples.measure_spreads()
+        solution = solve_labels(embeddings, targets, widths, len(examples.labels), names, spreads)
         return MultiLabelScorer(examples, solution)
 
     def _build_scorer(self, examples: MultiLabelExamples, solution: Solution) -> MultiLabelScorer:

@@ -60,6 +60,7 @@ def solve_labels(
     widths: Sequence[int],
     n_examples: int,
     names: Tensor | None = None,
+    spreads: Tensor | float = 1.0,
 ) -> Solution:
     """Return the solution of a :class:`MultiLabelScorer`.
 
@@ -69,13 +70,14 @@ def solve_labels(
         widths: The widths of the parts of an embedding that should count equally.
         n_examples: The number of rows that are examples.
         names: For pictures, the ``(N, D)`` embeddings of the labels' names. A code has zeros.
+        spreads: What to divide the features by.
     """
     n_landmarks = count_landmarks(targets.shape[1])
     rows = draw_from_classes(embeddings, _find_rarest_labels(targets), n_landmarks)
     landmarks = embeddings[rows]
     shares = landmarks.new_full((len(widths),), 1 / len(widths))
     one_class = landmarks.new_ones(len(landmarks), 1)
-    gains = fit_gains(landmarks, one_class, widths, ALPHA, SHARPNESS, shares)
+    gains = fit_gains(landmarks / spreads, one_class, widths, ALPHA, SHARPNESS, shares) / spreads
     coefficients, left_out_scores = regress(embeddings, targets, landmarks, gains)
 
     # If only one row has a label, leaving it out says nothing about what that label's scores mean.

@@ -11,13 +11,13 @@ from torch import Tensor
 from fewshot._rules import ClassRule
 from fewshot._validation import Label
 from fewshot.classifiers._calibration import count_items_needed, fit_rule, to_numpy
+from fewshot.classifiers._checked import ROWS_AT_ONCE, drop_own
 from fewshot.classifiers._scorers import ClassScorer
 
 _Z_95 = 1.96  # The standard normal quantile of a 95% interval.
 # The checked items must reach the target with this many standard errors to spare. Without a margin,
 # new inputs would miss the target half of the time.
 _Z_MARGIN = 0.8
-_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def fit_rule_for_precision(
             f"no checked item is new and has one of the model's labels, such as {classes[0]!r}; "
             "check items that were not fitted, and spell their labels as the model does"
         )
-    distances = torch.cat([scorer.distances(batch) for batch in checked.split(_ROWS_AT_ONCE)])
+    distances = torch.cat([scorer.distances(batch) for batch in checked.split(ROWS_AT_ONCE)])
     batches = [(distances[is_known], columns[is_known])]
     rule = fit_rule(classes, batches, keep, per_class=per_class, outsiders=outsiders)
 
@@ -145,6 +145,28 @@ def fit_rule_for_precision(
     )
     details = asdict(target)
     return replace(rule, min_probability=details.pop("min_probability"), target=details)
+
+
+def fit_target_again(
+    scorer: ClassScorer, earlier: ClassRule, *, per_class: bool
+) -> ClassRule | None:
+    """Set a target after the examples have changed, if the kept inputs can still show it."""
+    assert earlier.target is not None and earlier.keep is not None
+    examples = scorer.examples
+    # A new class brings inputs of which the checked ones say nothing.
+    covered = {*examples.checked_labels, *(() if earlier.target["is_stale"] else earlier.classes)}
+    if not covered.issuperset(examples.classes):
+        return None
+    checked, labels = drop_own(
+        scorer, examples.checked, examples.checked_labels, examples.checked_contents
+    )
+    precision = earlier.target["precision"]
+    try:
+        return fit_rule_for_precision(
+            scorer, checked, labels, precision, earlier.keep, per_class=per_class
+        )
+    except ValueError:
+        return None
 
 
 def _fit_target(

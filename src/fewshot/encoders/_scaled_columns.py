@@ -7,6 +7,8 @@ from typing_extensions import Self
 from fewshot._core import at_least_float32, check_shapes
 from fewshot.encoders._built_in import BuiltIn
 
+_ROUNDING_STEPS = 4  # A column that varies by fewer steps of its type is constant.
+
 
 class ScaledColumns(BuiltIn, kind="scaled-columns"):
     """Maps ``(B, D)`` measurements to their distances from the mean, in standard deviations."""
@@ -27,9 +29,10 @@ class ScaledColumns(BuiltIn, kind="scaled-columns"):
         rows = at_least_float32(rows)
         encoder.mean = rows.mean(0)
         # A column that does not vary yet is scaled by its size, so that it never decides alone.
-        is_constant = (rows == rows[0]).all(0)
+        std = rows.std(0, correction=0)
+        is_constant = std <= _ROUNDING_STEPS * torch.finfo(rows.dtype).eps * encoder.mean.abs()
         sizes = encoder.mean.abs().clamp_min(1)
-        encoder.std = torch.where(is_constant, sizes, rows.std(0, correction=0))
+        encoder.std = torch.where(is_constant, sizes, std)
         return encoder
 
     def forward(self, rows: Tensor) -> Tensor:
