@@ -51,7 +51,7 @@ __all__ = [
     "suggest",
     "train",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Modules and names are imported on first use, so that --help and the runtime need no torch.
 _MODULES = [
