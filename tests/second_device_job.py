@@ -491,7 +491,7 @@ BUGS = {
         "got a CPU generator",
     ),
     "NumPy on a tensor of the device": Bug(
-        "fewshot.classifiers._calibration._to_numpy",
+        "fewshot.classifiers._calibration.to_numpy",
         lambda distances: distances.numpy(),
         "fit_tensors-prototypes",
         "cannot be converted to NumPy",
