@@ -52,9 +52,9 @@ def test_adding_the_look_of_an_odd_picture_gives_the_threshold_of_a_new_fit():
 
 
 def test_a_detector_that_started_from_one_large_picture_learns_defects():
-    good = [make_part(seed, size=(200, 200)) for seed in range(6)]
-    known, new = (make_part(seed, (0.5, 0.5), (200, 200)) for seed in (50, 51))
-    detector = anomalies.fit(good[:1], encoder=patch_encoder(), image_size=200).add(good[1:])
+    good = [make_part(seed, size=(256, 256)) for seed in range(6)]
+    known, new = (make_part(seed, (0.5, 0.5), (256, 256)) for seed in (50, 51))
+    detector = anomalies.fit(good[:1], encoder=patch_encoder(), image_size=256).add(good[1:])
     assert detector.add(defects=[known]).predict([new]).item()
 
 
