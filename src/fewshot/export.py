@@ -44,8 +44,9 @@ _Model = FittedModel[Any, Any, Any]
 _MAX_BYTES = 2_000_000_000
 _OPSET = 20
 _TOLERANCE = 1e-3
-# The exporter treats an axis of size 1 as a constant, so the traced batch needs two items.
+# Two neighbouring float32 values of a column may be this many standard deviations apart.
 _MAX_STEP_IN_DEVIATIONS = 0.01
+# The exporter treats an axis of size 1 as a constant, so the traced batch needs two items.
 _N_TRACED_ITEMS = 2
 # The embeddings are an output of this name, for measuring. It is left out of the file.
 _FEATURES = "features"
@@ -182,10 +183,10 @@ def _check_resolution(model: _Model) -> None:
         return
     steps = model.encoder.mean.abs() * torch.finfo(torch.float32).eps / model.encoder.std
     if steps.max() > _MAX_STEP_IN_DEVIATIONS:
+        name = model.examples.feature_columns[int(steps.argmax())]
         raise ValueError(
-            f"the column {model.examples.feature_columns[int(steps.argmax())]!r} varies too little "
-            "for its size, so an export in float32 would give other answers; subtract a fixed "
-            "number from that column, and fit again"
+            f"the column {name!r} varies too little for its size, so an export in float32 would "
+            "give other answers; subtract a fixed number from that column, and fit again"
         )
 
 

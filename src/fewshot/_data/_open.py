@@ -39,7 +39,9 @@ from fewshot._media import (
 )
 from fewshot._validation import Label, PathLike, warn
 
+# Names such as patient_id and SampleId mean ids, even if several rows share one.
 _ID_COLUMN = re.compile(r"(?i:(.*[ _-])?id)|.*[a-z](Id|ID)")
+# These names may also mean a measurement, such as uv_index, unless no two rows share a value.
 _INDEX_COLUMN = re.compile(r"(.*[ _-])?(idx|index)|unnamed.*|row|no\.?|serial", re.IGNORECASE)
 _MIN_ROWS_OF_A_COUNT = 8
 _STRINGS_TO_INSPECT = 15  # One is too few, because a text may also end in ".png".
@@ -201,11 +203,11 @@ def drop_ids(frame: Any, names: list[str]) -> list[str]:
 def _holds_ids(name: str, values: NDArray[np.float64]) -> bool:
     if not (values == values.round()).all():
         return False
-    are_unique = len(np.unique(values)) == len(values)
-    counts_up = len(values) >= _MIN_ROWS_OF_A_COUNT and (np.diff(values) == 1).all()
-    return bool(
-        _ID_COLUMN.fullmatch(name) or counts_up or (are_unique and _INDEX_COLUMN.fullmatch(name))
-    )
+    if _ID_COLUMN.fullmatch(name):
+        return True
+    if _INDEX_COLUMN.fullmatch(name) and len(np.unique(values)) == len(values):
+        return True
+    return len(values) >= _MIN_ROWS_OF_A_COUNT and bool((np.diff(values) == 1).all())
 
 
 def _convert_camera_frames(source: Any) -> object:

@@ -20,12 +20,15 @@ from fewshot._sources import format_csv_row, from_cell, read_cells, to_cell
 from fewshot._storage import write_atomically
 from fewshot._validation import PathLike, warn
 
-# Python shows a byte of a file's name that is not UTF-8 in this way.
+# If a byte of a file's name is not UTF-8, the list has an escape such as \udce9 in its place.
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
 
 def write_example_list(model: PathLike, examples: Examples, kind: Kind | None) -> None:
-    """Write the list for a model file, if any example has a name. Only its owner may read it."""
+    """Write the list for a model file. Only its owner may read it.
+
+    If no example has a name, no new list is made, and an old one is emptied.
+    """
     examples = read_example_list(model, examples)  # The old list may know more of the names.
     rows = [["path" if kind is None else kind.column, "label", "digest"]]
     for source, label in zip(examples.sources, examples.labels, strict=True):
@@ -57,7 +60,7 @@ def read_example_list(model: PathLike, examples: E) -> E:
     """Return the examples with the names that the list beside a model file has for them."""
     path = _find_list(model)
     lacks_names = any(source and source.name is None for source in examples.sources)
-    if not (lacks_names and path.exists()):
+    if not lacks_names or not path.exists():
         return examples
     try:
         rows = _read_rows(path)

@@ -146,6 +146,10 @@ class Bank(Examples):
         """Return the number of good pictures, if near copies count once."""
         return len(self.group_pictures()[self.good].unique())
 
+    def count_parts_behind_threshold(self) -> int:
+        """Return the number of checked parts after a calibration, and else of the bank's own."""
+        return self.n_checked_parts or self.count_parts()
+
     def count_parts_among(self, outlines: Tensor) -> int:
         """Return the number of other pictures, given by their outlines, if near copies count once.
 

@@ -221,7 +221,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
     def _score_checked(
         self, state: _State, items: Items, good_label: object, progress: bool
     ) -> tuple[list[float], list[float], list[Tensor]]:
-        """Return the scores of the good pictures and of the defects, and the former's outlines."""
+        """Return the good pictures' scores, the defects' scores and the good pictures' outlines."""
         good, defects, outlines = [], [], []
         loader = self._load(items, progress=progress)
         for _, new, does_count in self._read_test(state.examples, loader):
@@ -355,7 +355,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         self, examples: Bank, scorer: PatchScorer, earlier: DefectRule | None
     ) -> DefectRule:
         good, defects = scorer.score_left_out()
-        n_parts = examples.n_checked_parts or examples.count_parts()
+        n_parts = examples.count_parts_behind_threshold()
         if examples.checked_good:
             good = list(examples.checked_good)
             defects += examples.checked_defects
@@ -370,7 +370,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         return [
             f"The detector knows {known}. A picture fails if its score is above "
             f"{self.threshold:.3f}.",
-            describe_false_alarms(bank.n_checked_parts or bank.count_parts(), self.false_alarms),
+            describe_false_alarms(bank.count_parts_behind_threshold(), self.false_alarms),
             *tabulate_first(
                 "Check these good pictures, because they look defective. If one has a defect, take "
                 "it out with --remove",

@@ -40,7 +40,7 @@ def open_defects(defects: object, kind: Kind | None) -> Items:
         if good_labels:
             raise ValueError(
                 f"{root} also has pictures labelled {good_labels[0]!r}; pass only the defects, or "
-                "delete that column of a table if it is no verdict"
+                "delete the table's column with that word if it does not mean a good part"
             )
         refuse_masks(root, [items.names])
     return Items(items.names, kind)

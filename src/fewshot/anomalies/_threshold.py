@@ -60,10 +60,12 @@ def _estimate_quantile(scores: Sequence[float], share_above: float, n_parts: int
 def mark_odd(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
     """Mark the scores that are far higher than most. They would inflate a mean and its spread."""
     _, highest = _find_usual_range(scores)
+    # If most scores are equal, the limit is that score itself, apart from rounding.
     return (scores > highest) & ~np.isclose(scores, highest)
 
 
 def _find_usual_range(scores: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the lowest and the highest score that would not count as odd."""
     logarithms = np.log(scores.clip(_LEAST_SCORE))
     median = np.median(logarithms)
     deviation = _MEDIAN_DEVIATIONS_PER_STANDARD * np.median(np.abs(logarithms - median))

@@ -19,7 +19,10 @@ MAX_KEPT_FOR_THRESHOLD = 2000
 
 
 def keep_checked(given: Examples, limit: float = math.inf) -> dict[str, Any]:
-    """Return the fields of the examples' record that hold these inputs, or an even sample."""
+    """Return the fields of the examples' record that hold these inputs, or an even sample.
+
+    Without any inputs, these fields make the record forget the earlier ones.
+    """
     stride = max(1, math.ceil(len(given.labels) / limit))
     return {
         "checked": given.embeddings[::stride].clone(),
@@ -40,9 +43,7 @@ def measure_new(scorer: ClassScorer, given: Examples) -> HeldOutBatches:
 def measure_again(scorer: ClassScorer) -> HeldOutBatches:
     """Yield the distances of the kept inputs. A class without any has its examples left out."""
     examples = scorer.examples
-    embeddings, labels = drop_own(
-        scorer, examples.checked, examples.checked_labels, examples.checked_contents
-    )
+    embeddings, labels = select_kept(scorer)
     columns = examples.find_columns(labels)
     is_known = columns >= 0
     if is_known.any():
@@ -52,6 +53,12 @@ def measure_again(scorer: ClassScorer) -> HeldOutBatches:
             is_unchecked = ~torch.isin(true_columns, columns)
             if is_unchecked.any():
                 yield distances[is_unchecked], true_columns[is_unchecked]
+
+
+def select_kept(scorer: ClassScorer) -> tuple[Tensor, list[Label]]:
+    """Return the kept inputs and their labels, without those that have become examples."""
+    examples = scorer.examples
+    return drop_own(scorer, examples.checked, examples.checked_labels, examples.checked_contents)
 
 
 def _measure(scorer: ClassScorer, embeddings: Tensor, columns: Tensor) -> HeldOutBatches:

@@ -328,6 +328,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             scale=None if earlier.target is None else earlier.scale,
         )
         rule = replace(rule, min_probability=earlier.min_probability, target=earlier.target)
+        # The inputs of a precision target stay. Any others give way to the given ones.
         if earlier.target is None and (given or state.examples.checked_labels):
             self._revise(state, rule, **keep_checked(given or Examples(), MAX_KEPT_FOR_THRESHOLD))
         else:
@@ -589,7 +590,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             rule = replace(rule, target=earlier.target | {"is_stale": True})
         batches = iter(measure_again(scorer))
         first = next(batches, None)
-        if first is None:
+        if first is None:  # No input is kept, and no example can be left out.
             return rule
         fitted = fit_rule(
             examples.classes,

@@ -11,7 +11,7 @@ from torch import Tensor
 from fewshot._rules import ClassRule
 from fewshot._validation import Label
 from fewshot.classifiers._calibration import count_items_needed, fit_rule, to_numpy
-from fewshot.classifiers._checked import ROWS_AT_ONCE, drop_own
+from fewshot.classifiers._checked import ROWS_AT_ONCE, select_kept
 from fewshot.classifiers._scorers import ClassScorer
 
 _Z_95 = 1.96  # The standard normal quantile of a 95% interval.
@@ -153,13 +153,14 @@ def fit_target_again(
     """Set a target after the examples have changed, if the kept inputs can still show it."""
     assert earlier.target is not None and earlier.keep is not None
     examples = scorer.examples
-    # A new class brings inputs of which the checked ones say nothing.
-    covered = {*examples.checked_labels, *(() if earlier.target["is_stale"] else earlier.classes)}
+    # A new class brings inputs of which the checked ones say nothing. A class needs no checked
+    # input only if the earlier target already held with it.
+    covered = set(examples.checked_labels)
+    if not earlier.target["is_stale"]:
+        covered.update(earlier.classes)
     if not covered.issuperset(examples.classes):
         return None
-    checked, labels = drop_own(
-        scorer, examples.checked, examples.checked_labels, examples.checked_contents
-    )
+    checked, labels = select_kept(scorer)
     precision = earlier.target["precision"]
     try:
         return fit_rule_for_precision(
