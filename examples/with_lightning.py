@@ -70,3 +70,5 @@ if __name__ == "__main__":
     )
     trainer.fit(ProtoNet(n_episodes=15))
     trainer.print(f"validation accuracy {trainer.callback_metrics['val_accuracy']:.3f}")
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -67,3 +67,5 @@ def in_accelerate(n_episodes):
 if __name__ == "__main__":
     seen = [in_accelerate(8), in_lightning(2, devices=2).lightning_module.trained]
     Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    # The threads of an open group can abort the process while Python exits.
+    torch.distributed.destroy_process_group()

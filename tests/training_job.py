@@ -19,6 +19,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If it is imported after the group starts, the group never ends.
 from helpers import looped_loss, noisy_task
 from torch import nn
 from torch.utils.data import Dataset

@@ -65,10 +65,20 @@ def test_a_second_run_gets_a_new_folder_and_resume_finds_it(cli, recipe):
     assert same_weights(before, load_encoder("runs/mine").state_dict())
 
 
+TRAIN_AND_LIST_THREADS = """
+from pathlib import Path
+from fewshot.cli import main
+assert not main()
+print([name.read_text() for name in Path("/proc/self/task").glob("*/comm")])
+"""
+
+
 @pytest.mark.slow
-def test_torchrun_trains_once(recipe):
-    printed = python("-m", "fewshot", "train", recipe, "--device", "cpu", processes=2)
+def test_torchrun_trains_once_and_leaves_no_thread_that_could_abort_the_exit(recipe):
+    Path("job.py").write_text(TRAIN_AND_LIST_THREADS)
+    printed = python("job.py", "train", recipe, "--device", "cpu", processes=2)
     assert printed.count("3-way") == 1
+    assert "gloo" not in printed
     assert [path.name for path in Path("runs").iterdir()] == ["mine"]
     assert json.loads(Path("runs/mine/settings.json").read_text())["processes"] == 2
 

@@ -260,6 +260,10 @@ def _join_process_group(device: torch.device) -> Iterator[torch.device]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield device
         return
+    # torch imports this module during training. If the group exists by then, the module keeps it
+    # alive for good, and the group's threads can abort the process while Python exits.
+    import torch.distributed.nn
+
     if device.type == "cuda":
         if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
             raise ValueError(
