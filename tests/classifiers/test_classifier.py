@@ -317,7 +317,7 @@ def test_a_change_calibrates_as_a_fresh_fit_would_at_the_same_keep(head):
     grown.partial_fit(rows[12:], labels[12:]).forget(3)
     fresh = PrototypicalClassifier(head=head).fit(rows[labels < 3], labels[labels < 3])
     assert_close(grown.predict_proba(rows), fresh.calibrate(keep=0.7).predict_proba(rows))
-    assert grown.calibrate().calibration.keep == 0.7
+    assert grown.calibration.keep == 0.7
     assert grown.calibration.threshold == pytest.approx(fresh.calibration.threshold, rel=1e-4)
 
 

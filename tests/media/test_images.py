@@ -80,10 +80,10 @@ def test_a_model_has_one_scale_for_deep_images(bits, suffix, tmp_path):
     query = save("query", 0.22)
     assert np.abs(model.encoder.preprocess(query)[1].numpy() - 0.22 * RAMP).max() < 0.005
     assert model.predict([query]) == ["dim"]
-    with pytest.raises(ValueError, match=r"query.*loses its contrast"):
-        seen(query)
     with pytest.raises(ValueError, match=r"glare.*loses its contrast"):
         model.predict([save("glare", 8)])
+    with pytest.raises(ValueError, match=r"query.*loses its contrast"):
+        seen(query)
 
 
 def test_a_declared_depth_is_honoured(tmp_path):

@@ -15,6 +15,7 @@ import pytest
 import torch
 from helpers import need_onnx_export, tiny_text_model
 from PIL import Image
+from tokenizers import Tokenizer
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
@@ -113,30 +114,37 @@ def test_a_long_text_is_the_mean_of_its_pieces_up_to_the_limit(tiny):
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_a_model_and_its_export_read_the_end_of_a_text_and_never_a_file(tiny, multi_label, cli):
+def test_a_model_and_its_export_read_the_end_of_a_text(tiny, multi_label, cli):
     need_onnx_export()
     start = "a b c d " * 20
     labels = [[label] for label in LABELS] if multi_label else LABELS
     texts = [start + f"{text} " * 9 for text in TEXTS]
     model = fewshot.fit(texts, labels, encoder=tiny, multi_label=multi_label)
     model.save("m.pt")
-    assert b"a b c d" not in Path("m.pt").read_bytes()
     cli("export", "m.pt", "m.onnx")
     exported = fewshot.load("m.onnx")
     Path("notes.txt").write_text("card\n\nloan")
-    Image.new("L", (4, 4)).save("photo.png")
-    new = [start + "loan loan e " * 9, "photo.png", start + "card card e " * 9]
+    new = [start + "loan loan e " * 9, "a", start + "card card e " * 9]
     assert_close(
         torch.tensor(exported.predict_proba(new)), model.predict_proba(new), atol=1e-3, rtol=0
     )
     for each in (model, exported):
         assert each.predict(new)[::2] == [labels[-1], labels[0]]
-        assert len(each.predict(Path("notes.txt"))) == 3
-        for method in (each.predict, each.predict_proba, each.answers):
-            with pytest.raises(TypeError, match=r"pass \[text\]"):
-                list(method("notes.txt"))
     lines = cli("predict", "m.onnx", "notes.txt").splitlines()
     assert [line.partition("\t")[0] for line in lines] == ["card", "", "loan"]
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_model_file_holds_no_text_and_no_token_ids(tiny, multi_label, tmp_path):
+    texts = [f"z y x w v u {text}" for text in TEXTS]
+    labels = [[label] for label in LABELS] if multi_label else LABELS
+    model = fewshot.fit(texts, labels, encoder=tiny, multi_label=multi_label)
+    model.save(tmp_path / "m.pt")
+    stored = (tmp_path / "m.pt").read_bytes()
+    assert b"z y x w v u" not in stored
+    token_ids = Tokenizer.from_str(model.encoder.preprocess.tokenizer).encode(texts[0]).ids[1:7]
+    for dtype in (np.uint8, np.int16, np.int32, np.int64):
+        assert np.array(token_ids, dtype).tobytes() not in stored
 
 
 def test_a_suggested_sheet_teaches_the_model_the_pools_columns(tiny, cli):
@@ -348,7 +356,6 @@ def test_onnx_holds_the_tokenizer(cli, tiny):
 
 def test_a_client_can_use_the_stored_tokenizer_as_it_is(tiny, tmp_path):
     import onnx
-    from tokenizers import Tokenizer
 
     need_onnx_export()
     encoder = TextEncoder(tiny)

@@ -49,11 +49,11 @@ def test_near_copies_do_not_flatter_a_multi_label_model():
     assert expected_f1 == pytest.approx(real_f1, abs=0.15)
 
 
-def test_near_copies_do_not_lower_a_detectors_threshold():
+def test_near_copies_do_not_lower_a_detectors_threshold(recwarn):
     parts = torch.randn(220, 16, 4, 4)
-    with pytest.warns(UserWarning, match="100 good pictures form 20 groups"):
-        detector = AnomalyDetector(nn.Identity()).add(in_bursts(parts[:20]))
+    detector = AnomalyDetector(nn.Identity()).add(in_bursts(parts[:20]))
     assert detector.predict(parts[20:]).float().mean() < 0.2
+    assert "100 good pictures form 20 groups" in str(recwarn[0].message)
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -93,12 +93,13 @@ def test_a_class_with_one_example_gets_a_fair_share():
 @pytest.mark.slow
 def test_identical_examples_are_accepted_by_a_model_and_its_export(tmp_path):
     need_onnx_export()
-    rows = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))[:2].repeat(2, 1)
-    model = fewshot.fit(rows, [0, 1, 0, 1], head="prototypes")
-    assert model.calibration.threshold > 0
+    rows = torch.randn(16, 64)
+    encoder = nn.Linear(64, 32)  # The export rounds its sums differently.
+    model = fewshot.fit(rows.repeat(2, 1), [*range(16)] * 2, encoder=encoder, head="prototypes")
+    to_onnx(model, tmp_path / "model.onnx", example=rows)
+    exported = fewshot.load(tmp_path / "model.onnx")
+    assert exported.predict(rows.numpy(), reject=True) == model.predict(rows, reject=True)
     assert share_kept(model, rows) == 1
-    to_onnx(model, tmp_path / "model.onnx")
-    assert None not in fewshot.load(tmp_path / "model.onnx").predict(rows.numpy(), reject=True)
 
 
 @pytest.mark.slow

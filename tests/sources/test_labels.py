@@ -59,27 +59,9 @@ def test_marks_and_brackets_may_be_part_of_a_name(read):
     assert read(*labels) == labels
 
 
-@pytest.mark.parametrize(
-    "labels", [("Lost", "lost"), ("cat", "cat."), ("cat", "ｃａｔ"), ("1", "1.0")]
-)
-def test_two_spellings_of_a_label_are_refused(labels, read):
-    with pytest.raises(ValueError, match=f"{labels[0]!r} and {labels[1]!r}"):
-        read(*labels)
-
-
-@pytest.mark.parametrize("missing", ["N/A", "nan", "#DIV/0!", "?", "Unlabeled"])
-def test_a_placeholder_is_no_class(missing, read):
-    with pytest.warns(UserWarning, match=r"counts as no label.*\(2 of 4\)"):
-        assert read("cat", missing, "dog", missing) == ["cat", "dog"]
-
-
 @pytest.mark.filterwarnings("error")
 def test_letters_marks_and_placeholders_in_lists_stay_classes(read):
     assert read("A", "a", "+", "-", '["null"]') == ["A", "a", "+", "-", "null"]
-
-
-def test_a_list_of_0_and_1_marks_a_position(read):
-    assert read("[1, 0, 0]", "[0. 0. 1.]", "[0,1,0]") == ["0", "2", "1"]
 
 
 @pytest.mark.parametrize(

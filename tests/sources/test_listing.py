@@ -253,59 +253,10 @@ def test_masks_beside_their_photos_are_refused(photo, mask, tmp_path):
         listing(tmp_path)
 
 
-def test_a_folder_of_unlabelled_files_is_no_class(tmp_path):
-    touch(tmp_path, "cat/a.png", "dog/a.png", "no_label/a.png", "no_label/b.png")
-    with pytest.warns(UserWarning, match="no_label is not a class, .*2 in all"):
-        assert len(listing(tmp_path)) == 2
-
-
-def test_folders_may_not_be_nested_without_end(tmp_path):
-    touch(tmp_path, "cat/a.png", "dog/" + "d/" * 110 + "a.png")
-    with pytest.raises(ValueError, match="more than 100 levels"):
-        listing(tmp_path)
-
-
-@pytest.mark.parametrize("kind", [IMAGES, TEXTS])
-@pytest.mark.parametrize(
-    ("name", "cause"), [("a.pt", "a model"), ("a.wav", "sound"), ("a.eml", "a document")]
-)
-def test_a_file_of_another_sort_is_named_as_such(name, cause, kind, tmp_path):
-    touch(tmp_path, f"one/{name}", f"two/{name}")
-    for call in (lambda path: items_in(path, kind), listing):
-        for path in (tmp_path, tmp_path / "one" / name):
-            with pytest.raises(ValueError, match=cause):
-                call(path)
-
-
-def test_a_name_without_a_suffix_finds_its_only_picture(tmp_path):
-    touch(tmp_path, "train/a.jpg", "b.PNG", "train/c.jpg", "test/c.jpg")
-    (tmp_path / "t.csv").write_text("image\na\nb\ntest/c")
-    expected = [str(tmp_path / name) for name in ("train/a.jpg", "b.PNG", "test/c.jpg")]
-    assert items_in(tmp_path / "t.csv", IMAGES) == expected
-    (tmp_path / "t.csv").write_text("image\nc")
-    with pytest.raises(FileNotFoundError, match="write the whole path"):
-        items_in(tmp_path / "t.csv", IMAGES)
-
-
 @pytest.mark.filterwarnings("error")
 def test_equal_names_in_other_folders_are_no_pairs(tmp_path):
     touch(tmp_path, "mask/a.png", "images/a.png", "images/2019/a.png", "images/a.b.png")
     assert len(listing(tmp_path)) == 4
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "expected"),
-    [
-        ("new.txt", "a\n\nb\n\n", ["a", "", "b"]),
-        ("new.txt", " \r\na\r\nb", ["", "a", "b"]),
-        ("new.csv", "text\na\n\nb", ["a", "", "b"]),
-        ("new.csv", "text\na\nquestion;category\nb;c", ["a", "question;category", "b;c"]),
-        ("new.csv", "text\na\nquestion;category\nb", ["a", "question;category", "b"]),
-    ],
-)
-def test_each_line_of_the_inputs_keeps_its_place(name, text, expected, tmp_path):
-    (tmp_path / name).write_bytes(text.encode())
-    assert items_in(tmp_path / name, TEXTS) == expected
 
 
 @pytest.mark.filterwarnings("error")

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import fewshot
 from fewshot._media import TEXTS
 from fewshot._sources import (
     describe_columns,
@@ -12,7 +11,6 @@ from fewshot._sources import (
     list_examples,
     read_table,
     rows_in,
-    with_several_labels,
 )
 
 PAIRS = [("lost, again", "card"), ("the rate", "loan")]
@@ -141,45 +139,6 @@ def test_label_studios_task_with_two_questions_needs_the_label_named(write):
     assert pairs(read_table(path, label_column="team")) == [("a", "card")]
 
 
-@pytest.mark.filterwarnings("error")
-def test_prodigys_yes_or_no_gives_two_classes_and_its_options_their_texts(write):
-    answers = {"a": "accept", "b": "reject", "c": "accept"}
-    records = [{"text": text, "label": "SPAM", "answer": each} for text, each in answers.items()]
-    assert pairs(write("a.jsonl", records)) == [("a", "SPAM"), ("b", "not SPAM"), ("c", "SPAM")]
-    options = [{"id": 0, "text": "card"}, {"id": 1, "text": "loan"}]
-    record = {"text": "a", "options": options, "accept": [1], "answer": "accept"}
-    assert pairs(write("b.jsonl", [record])) == [("a", "loan")]
-
-
-def test_label_studios_choice_is_never_replaced_by_an_imported_label(write):
-    result = {"from_name": "topic", "value": {"taxonomy": [["bank", "card"]]}}
-    task = {"data": {"text": "a", "label": "old"}, "annotations": [{"result": [result]}]}
-    assert pairs(write("a.json", [task])) == [("a", "bank > card")]
-    header = "annotation_id,annotator,label,topic,text"
-    flat = write("a.csv", f"{header}\n1,1,old,card,a\n2,1,older,loan,b")
-    with pytest.raises(ValueError, match="'label' and 'topic'"):
-        pairs(flat)
-    assert pairs(read_table(flat, label_column="topic")) == [("a", "card"), ("b", "loan")]
-
-
-def test_doccanos_empty_lists_are_ambiguous_for_several_labels(write):
-    def read(key):
-        records = [{"id": 1, "text": "a", key: ["card"]}, {"id": 2, "text": "b", key: []}]
-        table = with_several_labels(read_table(write("a.jsonl", records)))
-        return [row.labels for row in list_examples(table).rows]
-
-    with pytest.raises(ValueError, match="nobody has labelled"):
-        read("label")
-    assert read("labels") == [("card",), ()]
-
-
-def test_rows_that_a_quote_may_have_swallowed_or_that_hide_the_header_are_refused(write):
-    with pytest.raises(ValueError, match="look like rows"):
-        pairs(write("a.csv", 'text,label\n"a,x\nb,y\nc",z\nd,z'))
-    with pytest.raises(ValueError, match="first 1,000 rows"):
-        pairs(write("a.csv", "a title\n" * 1000 + "text,label\na,x"))
-
-
 @pytest.mark.parametrize("key", ["label", "accept"])
 def test_prodigys_rejected_and_ignored_rows_are_left_out(key, write):
     label = "card" if key == "label" else ["card"]
@@ -235,11 +194,3 @@ def test_a_table_or_a_text_may_mention_fasttexts_prefix(write):
     assert pairs(table) == [("one", "__label__a"), ("two", "__label__b")]
     lines = ["what does __label__x mean", "thanks"]
     assert items_in(write("new.txt", "\n".join(lines)), TEXTS) == lines
-
-
-def test_a_fasttext_label_that_seems_to_hold_a_space_is_refused(tmp_path):
-    texts = ("where is it", "it was stolen", "I cannot find it")
-    lines = [f"__label__card lost {text}" for text in texts] + ["__label__loan how much"]
-    (tmp_path / "a.txt").write_text("\n".join(lines))
-    with pytest.raises(ValueError, match="label 'card' starts with 'lost'"):
-        fewshot.fit(tmp_path / "a.txt")

@@ -34,13 +34,6 @@ def pairs(source):
     return [(row.item, row.label) for row in list_examples(source).rows]
 
 
-def test_a_far_cell_with_only_a_format_is_ignored_and_control_codes_are_decoded(path):
-    workbook = make_workbook(Data=[HEADER, ("my_x000B_card", "card")])
-    workbook["Data"].cell(1_000_000, 16_000).number_format = "0.00"
-    workbook.save(path)
-    assert pairs(path) == [("my\vcard", "card")]
-
-
 @pytest.mark.filterwarnings("error")
 def test_the_table_is_found_under_a_title_and_behind_other_sheets(path):
     rows = [["Messages"], [], *[(None, *row) for row in [HEADER, *PAIRS]]]

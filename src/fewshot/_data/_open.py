@@ -155,6 +155,8 @@ def open_items(
         if _sources.holds_items(source):
             path = _sources.with_default_text_columns(source, text_columns)
             return Items(_sources.items_in(path, require_kind(kind)), kind)
+        if kind is not SOUNDS:
+            _sources.refuse_other_file(source)
     elif detect:
         kind = detect_kind(source)
     if kind is IMAGES and isinstance(source, np.ndarray | list) and len(source) > 0:

@@ -13,6 +13,7 @@ from fewshot._sources._cells import (
     is_table_file as is_table_file,
     read_cells as read_cells,
     read_text as read_text,
+    refuse_other_file as refuse_other_file,
     to_cell as to_cell,
 )
 from fewshot._sources._columns import kind_of_files as kind_of_files, text_column as text_column

@@ -252,7 +252,7 @@ def _choose_label_columns(
     if columns := _choose(records, options, "label"):
         if columns[0] in item:
             raise _UnclearColumn(f"cannot have both the item and its label in {columns[0]!r}")
-        if options.label is None and records.header.keys() >= {"annotation_id", "annotator"}:
+        if options.label is None and records.is_flat_label_studio:
             _refuse_imported_labels(records, item, columns[0])
         return Columns(item, label=columns[0])
     # Without a header, a column of 0 and 1 has no name to give to its class.
@@ -271,7 +271,8 @@ def _choose_label_columns(
 
 def _refuse_imported_labels(records: Records, item: Collection[str], label: str) -> None:
     """Label Studio's flat exports do not show which columns were imported and which were chosen."""
-    if rivals := _find_class_columns(records, {*item, label}):
+    renamed_import = f"_data_{label}"  # A column gets this name if a question has its own.
+    if rivals := _find_class_columns(records, {*item, label, renamed_import}):
         raise ValueError(
             f"{records.path} comes from Label Studio, and the choices that were made there could "
             f"be in {_join_names([label, *rivals])}; name their column with --label-column "

@@ -69,6 +69,11 @@ class Records:
                     values[column].append(cell)
         return values
 
+    @property
+    def is_flat_label_studio(self) -> bool:
+        """Whether this is Label Studio's CSV or JSON-MIN export, with a row for each annotation."""
+        return self.header.keys() >= {"annotation_id", "annotator"}
+
     def locate(self, number: int) -> str:
         """Return where the user finds a row, as in "a.csv, line 3"."""
         if self.grid and self.grid.sheet:
@@ -143,7 +148,7 @@ def _read_json(path: Path, score_header: ScoreHeader) -> Records:
         return _read_label_studio(path, objects, unit)
     if _is_prodigy(objects.values()):
         return _read_prodigy(path, objects, unit)
-    return _make_records(path, objects, unit)
+    return _discard_open_tasks(_make_records(path, objects, unit))
 
 
 def _parse_json_lines(path: Path, text: str) -> dict[int, _JsonObject]:
@@ -259,10 +264,11 @@ def _read_label_studio(path: Path, tasks: Mapping[int, _JsonObject], unit: str) 
     discarded = {}
     for number, task in tasks.items():
         opinions = _collect_choices(task)
-        choices_by_task[number] = opinions[0] if opinions else {}
+        if opinions:
+            choices_by_task[number] = opinions[0]
         if any(opinion != opinions[0] for opinion in opinions):
             discarded[number] = "has annotations that disagree"
-    questions = {question for choices in choices_by_task.values() for question in choices}
+    questions = sorted({question for choices in choices_by_task.values() for question in choices})
 
     flat_tasks = {}
     for number, task in tasks.items():
@@ -270,16 +276,23 @@ def _read_label_studio(path: Path, tasks: Mapping[int, _JsonObject], unit: str) 
         for key, value in _get_object(task["data"]).items():
             # An imported value must not stand in for a choice that nobody has made yet.
             flat_task[f"data.{key}" if key in questions else key] = value
-        flat_tasks[number] = flat_task | choices_by_task[number]
+        if number in choices_by_task:
+            choices = choices_by_task[number]
+            flat_task |= {question: choices.get(question, []) for question in questions}
+        flat_tasks[number] = flat_task
     records = _make_records(path, flat_tasks, unit)
-    label_column = next(iter(questions)) if len(questions) == 1 else None
+    label_column = questions[0] if len(questions) == 1 else None
     return replace(records, label_column=label_column, discarded=discarded)
 
 
 def _collect_choices(task: _JsonObject) -> list[dict[str, list[str]]]:
-    """Return what each annotator chose for each question. Predictions are not annotations."""
+    """Return what each annotator chose for each question. Predictions are not annotations.
+
+    An annotator who submits a task without a choice says that no label applies.
+    """
     annotations = _get_objects(task.get("annotations", task.get("completions")))
-    annotations = [each for each in annotations if not each.get("was_cancelled")]
+    for flag in ("was_cancelled", "skipped"):
+        annotations = [each for each in annotations if not each.get(flag)]
     if ground_truth := [each for each in annotations if each.get("ground_truth")]:
         annotations = ground_truth
     opinions = []
@@ -290,11 +303,18 @@ def _collect_choices(task: _JsonObject) -> list[dict[str, list[str]]]:
             choices = value.get("choices")
             if isinstance(paths := value.get("taxonomy"), list):  # Each is a path through a tree.
                 choices = [" > ".join(map(str, each)) for each in paths if isinstance(each, list)]
-            if isinstance(choices, list):
+            if isinstance(choices, list) and choices:
                 opinion[str(result.get("from_name", "choice"))] = sorted(map(str, choices))
-        if opinion:
-            opinions.append(opinion)
+        opinions.append(opinion)
     return opinions
+
+
+def _discard_open_tasks(records: Records) -> Records:
+    """In its JSON-MIN export, a task that nobody has annotated keeps any imported label."""
+    if not records.is_flat_label_studio:
+        return records
+    open_tasks = [number for number, row in records.rows.items() if not row.get("annotation_id")]
+    return replace(records, discarded=dict.fromkeys(open_tasks, "has no annotation"))
 
 
 # Prodigy

@@ -344,7 +344,7 @@ def _add_labels(table: Table, columns: Columns, rows: dict[int, Row]) -> list[Ro
         reason = _find_reason_to_discard(records, columns, number, row)
         if reason is not None:
             left_out.setdefault(reason, []).append(row)
-        elif multi_label and _is_filled_in(columns, row):
+        elif multi_label and _is_filled_in(columns, records.rows[number]):
             labels = _read_labels(table, columns, number, separator)
             labelled.append(row._replace(labels=tuple(labels)))
         elif not multi_label and (label := _read_label(table, columns, number)):
@@ -385,6 +385,8 @@ def _clean_labels(records: Records, column: str | None, multi_label: bool) -> Re
             discarded[number] = f"has the label {cell!r}, which counts as no label"
         elif multi_label and cells.get("answer") == "reject" and cell.startswith("not "):
             rows[number] = cells | {column: "[]"}  # The one label of Prodigy's question is absent.
+        elif multi_label and not cell and cells.get("annotation_id"):
+            rows[number] = cells | {column: "[]"}  # Label Studio's annotator chose nothing.
         elif cell in indicators:
             rows[number] = cells | {column: str(indicators[cell])}
     return replace(records, rows=rows, discarded=discarded)
@@ -392,7 +394,8 @@ def _clean_labels(records: Records, column: str | None, multi_label: bool) -> Re
 
 def _refuse_untouched_rows(records: Records, column: str) -> None:
     """In its JSON exports, doccano writes an empty list for each row that nobody has looked at."""
-    is_doccano = records.grid is None and "id" in records.header and column in ("label", "cats")
+    is_plain_json = records.grid is None and records.label_column is None
+    is_doccano = is_plain_json and "id" in records.header and column in ("label", "cats")
     empty = [number for number, cells in records.rows.items() if cells.get(column) == "[]"]
     if is_doccano and empty:
         raise ValueError(
@@ -416,11 +419,11 @@ def _find_reason_to_discard(
     return records.discarded.get(number)
 
 
-def _is_filled_in(columns: Columns, row: Row) -> bool:
+def _is_filled_in(columns: Columns, cells: dict[str, str]) -> bool:
     """Return whether a row has been labelled, although the answer may be that no label applies."""
     if columns.label is None:
-        return all(map(row.cells.get, columns.one_hot))
-    return bool(row.cells.get(columns.label))
+        return all(map(cells.get, columns.one_hot))
+    return bool(cells.get(columns.label))
 
 
 def _read_labels(table: Table, columns: Columns, number: int, separator: str | None) -> list[str]:

@@ -1,0 +1,270 @@
+"""Files as people and labelling tools write them, checked by what a model learns from them."""
+
+import json
+import tracemalloc
+
+import pytest
+from helpers import tiny_text_model
+from PIL import Image
+
+import fewshot
+from fewshot.encoders import load_encoder
+
+pytestmark = [
+    pytest.mark.slow,  # The tiny text model is built with transformers.
+    pytest.mark.filterwarnings("ignore:.*can only place a threshold"),
+]
+COLORS = {"cat": (200, 0, 0), "dog": (0, 0, 200)}
+
+
+@pytest.fixture(scope="module")
+def text_encoder(tmp_path_factory):
+    return load_encoder(tiny_text_model(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, content):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        return tmp_path / name
+
+    return write_file
+
+
+@pytest.fixture
+def learn(text_encoder):
+    """Fit a model on a table, and return the label or the labels of each text that it holds."""
+
+    def fit_and_list(table, **options):
+        examples = fewshot.fit(table, encoder=text_encoder, **options).examples
+        return dict(zip(examples.names, examples.labels, strict=True))
+
+    return fit_and_list
+
+
+@pytest.fixture
+def text_model(text_encoder):
+    return fewshot.fit(["card a", "loan b"], ["card", "loan"], encoder=text_encoder)
+
+
+# The inputs of a prediction
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("new.txt", "a\n\nb\n\n", ["a", "", "b"]),
+        ("new.txt", " \r\na\r\nb", ["", "a", "b"]),
+        ("new.csv", "text\na\n\nb", ["a", "", "b"]),
+        ("new.csv", "text\na\nquestion;category\nb;c", ["a", "question;category", "b;c"]),
+        ("new.csv", "text\na\nquestion;category\nb", ["a", "question;category", "b"]),
+    ],
+)
+def test_each_line_of_the_inputs_keeps_its_place(name, text, expected, text_model, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [answer.text for answer in text_model.answers(tmp_path / name)] == expected
+
+
+def test_a_text_in_a_table_may_be_the_name_of_a_picture(text_model, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("L", (4, 4)).save("photo.png")
+    table = write("new.csv", "text\ncard a\nphoto.png\nloan b")
+    assert [answer.text for answer in text_model.answers(table)] == [
+        "card a",
+        "photo.png",
+        "loan b",
+    ]
+
+
+# Tables
+
+
+def test_rows_that_a_quote_may_have_swallowed_are_refused(learn, write):
+    with pytest.raises(ValueError, match="look like rows"):
+        learn(write("a.csv", 'text,label\n"a,x\nb,y\nc",z\nd,z'))
+
+
+def test_a_header_below_too_many_rows_is_refused_with_the_limit(learn, write):
+    with pytest.raises(ValueError, match="first 1,000 rows"):
+        learn(write("a.csv", "a title\n" * 1000 + "text,label\na,x"))
+
+
+@pytest.mark.parametrize(
+    "labels", [("Lost", "lost"), ("cat", "cat."), ("cat", "ｃａｔ"), ("1", "1.0")]
+)
+def test_two_spellings_of_a_label_are_refused(labels, learn, write):
+    with pytest.raises(ValueError, match=f"{labels[0]!r} and {labels[1]!r}"):
+        learn(write("a.csv", f"text,label\na,{labels[0]}\nb,{labels[1]}"))
+
+
+@pytest.mark.parametrize("missing", ["N/A", "nan", "#DIV/0!", "?", "Unlabeled"])
+def test_a_placeholder_is_no_class(missing, learn, write, recwarn):
+    table = write("a.csv", f"text,label\na,cat\nb,{missing}\nc,dog\nd,{missing}")
+    assert learn(table) == {"a": "cat", "c": "dog"}
+    assert "counts as no label; such rows are left out (2 of 4)" in str(recwarn[0].message)
+
+
+def test_a_list_of_0_and_1_marks_positions(learn, write):
+    table = write("a.csv", 'text,label\na,"[1, 0, 0]"\nb,[0. 0. 1.]\nc,"[0,1,0]"')
+    assert learn(table, multi_label=True) == {"a": ("0",), "b": ("2",), "c": ("1",)}
+    assert learn(table) == {"a": "0", "b": "2", "c": "1"}
+
+
+def test_a_name_without_a_suffix_finds_its_only_picture(photos, pixel_encoder, write):
+    folder = photos("train", COLORS, n=1)
+    (folder / "cat/0.png").rename(folder / "a.png")
+    (folder / "dog/0.png").rename(folder.parent / "b.PNG")
+    table = write("t.csv", "image,label\na,cat\nb,dog")
+    names = fewshot.fit(table, encoder=pixel_encoder).examples.names
+    assert names == [str(folder / "a.png"), str(folder.parent / "b.PNG")]
+
+    (folder.parent / "test").mkdir()
+    Image.new("L", (4, 4)).save(folder.parent / "test/a.png")
+    with pytest.raises(FileNotFoundError, match="write the whole path"):
+        fewshot.fit(table, encoder=pixel_encoder)
+    table = write("t.csv", "image,label\ntrain/a,cat\nb,dog")
+    assert fewshot.fit(table, encoder=pixel_encoder).examples.names == names
+
+
+def make_workbook(*rows):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    for row in [("text", "label"), *rows]:
+        workbook.active.append(row)
+    return workbook
+
+
+def test_a_workbooks_control_codes_are_decoded(learn, tmp_path):
+    make_workbook(("my_x000B_card", "card"), ("a", "loan")).save(tmp_path / "a.xlsx")
+    assert learn(tmp_path / "a.xlsx") == {"my\vcard": "card", "a": "loan"}
+
+
+def test_a_far_cell_with_only_a_format_costs_no_memory(learn, tmp_path):
+    workbook = make_workbook(("a", "card"), ("b", "loan"))
+    workbook.active.cell(20_000, 30).number_format = "0.00"
+    workbook.save(tmp_path / "a.xlsx")
+    learn(tmp_path / "a.xlsx")  # The first call imports modules, which would count as memory.
+    tracemalloc.start()
+    try:
+        assert learn(tmp_path / "a.xlsx") == {"a": "card", "b": "loan"}
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2_000_000
+
+
+# Folders
+
+
+def test_a_folder_of_unlabelled_files_is_no_class(photos, pixel_encoder, recwarn):
+    folder = photos("cvat", COLORS | {"no_label": (9, 9, 9)}, n=2)
+    assert fewshot.fit(folder, encoder=pixel_encoder).classes == ["cat", "dog"]
+    assert "no_label is not a class" in str(recwarn[0].message)
+    assert "2 in all" in str(recwarn[0].message)
+
+
+def test_folders_may_not_be_nested_without_end(photos, pixel_encoder):
+    folder = photos("deep", {"cat": COLORS["cat"], "dog" + "/d" * 110: COLORS["dog"]}, n=1)
+    with pytest.raises(ValueError, match="more than 100 levels"):
+        fewshot.fit(folder, encoder=pixel_encoder)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("a.pt", "a model"), ("a.wav", "sound"), ("a.eml", "a document")]
+)
+def test_a_file_of_another_sort_is_named_as_such(name, cause, text_model, photos, pixel_encoder):
+    photo_model = fewshot.fit(photos("photos", COLORS), encoder=pixel_encoder)
+    folder = photos("other", {"one": (0, 0, 0), "two": (0, 0, 0)}, n=0)
+    for label in ("one", "two"):
+        (folder / label / name).write_text(name)
+    for path in (folder, folder / "one" / name):
+        for model in (text_model, photo_model):
+            with pytest.raises(ValueError, match=cause):
+                model.predict(path)
+            with pytest.raises(ValueError, match=cause):
+                fewshot.fitting.add(model, path)
+
+
+# doccano and Prodigy
+
+
+def test_doccanos_empty_lists_are_ambiguous_for_several_labels(learn, write):
+    def export(key):
+        records = [{"id": 1, "text": "a", key: ["card"]}, {"id": 2, "text": "b", key: []}]
+        return write("a.json", records)
+
+    with pytest.raises(ValueError, match="nobody has labelled"):
+        learn(export("label"), multi_label=True)
+    assert learn(export("labels"), multi_label=True) == {"a": ("card",), "b": ()}
+
+
+def test_a_fasttext_label_that_seems_to_hold_a_space_is_refused(learn, write):
+    texts = ("where is it", "it was stolen", "I cannot find it")
+    lines = [f"__label__card lost {text}" for text in texts] + ["__label__loan how much"]
+    with pytest.raises(ValueError, match="label 'card' starts with 'lost'"):
+        learn(write("a.txt", "\n".join(lines)))
+
+
+def test_prodigys_yes_or_no_gives_two_classes(learn, write):
+    answers = {"a": "accept", "b": "reject", "c": "accept"}
+    records = [{"text": text, "label": "SPAM", "answer": each} for text, each in answers.items()]
+    assert learn(write("a.json", records)) == {"a": "SPAM", "b": "not SPAM", "c": "SPAM"}
+
+
+def test_prodigys_numbered_options_are_named_by_their_texts(learn, write):
+    task = {"options": [{"id": 0, "text": "card"}, {"id": 1, "text": "loan"}], "answer": "accept"}
+    records = [task | {"text": "a", "accept": [1]}, task | {"text": "b", "accept": [0]}]
+    assert learn(write("a.json", records)) == {"a": "loan", "b": "card"}
+
+
+# Label Studio
+
+
+def full_export(**annotations):
+    """Return tasks for these texts. Each was imported with a label that is out of date."""
+    return [
+        {"id": number, "data": {"text": text, "label": "old"}, "annotations": made}
+        for number, (text, made) in enumerate(annotations.items())
+    ]
+
+
+def chosen(**value):
+    return {"result": [{"from_name": "label", "value": value}]}
+
+
+def test_a_path_in_a_taxonomy_is_one_label(learn, write):
+    tasks = full_export(a=[chosen(taxonomy=[["bank", "card"]])], b=[chosen(taxonomy=[["shop"]])])
+    assert learn(write("a.json", tasks)) == {"a": "bank > card", "b": "shop"}
+
+
+def test_a_column_that_may_have_been_imported_is_not_taken_for_the_choice(learn, write):
+    flat = write("a.csv", "annotation_id,annotator,label,topic,text\n1,1,old,card,a\n2,1,x,loan,b")
+    with pytest.raises(ValueError, match="'label' and 'topic'"):
+        learn(flat)
+    assert learn(fewshot.read_table(flat, label_column="topic")) == {"a": "card", "b": "loan"}
+
+
+EXPORTS_OF_ONE_PROJECT = {
+    "full.json": full_export(
+        a=[chosen(choices=["card"])],
+        b=[chosen(choices=["loan"]), chosen(choices=["card"]) | {"skipped": True}],
+        nothing=[{"result": []}],
+        waiting=[],
+    ),
+    "min.json": [
+        {"id": 0, "text": "a", "label": "card", "annotator": 1, "annotation_id": 1},
+        {"id": 1, "text": "b", "label": "loan", "annotator": 1, "annotation_id": 2},
+        {"id": 2, "text": "nothing", "annotator": 1, "annotation_id": 3},
+        {"id": 3, "text": "waiting", "label": "old", "annotator": None, "annotation_id": None},
+    ],
+    "flat.csv": "_data_label,annotation_id,annotator,id,label,text\n"
+    "old,1,1,0,card,a\nolder,2,1,1,loan,b\nold,3,1,2,,nothing\nold,,,3,,waiting",
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*such rows are left out")
+@pytest.mark.parametrize("name", EXPORTS_OF_ONE_PROJECT)
+def test_an_empty_annotation_means_no_label_and_a_task_without_one_is_left_out(name, learn, write):
+    path = write(name, EXPORTS_OF_ONE_PROJECT[name])
+    assert learn(path, multi_label=True) == {"a": ("card",), "b": ("loan",), "nothing": ()}
+    assert learn(path) == {"a": "card", "b": "loan"}
