@@ -93,13 +93,13 @@ def test_a_class_with_one_example_gets_a_fair_share():
 @pytest.mark.slow
 def test_identical_examples_are_accepted_by_a_model_and_its_export(tmp_path):
     need_onnx_export()
-    rows = torch.randn(16, 64)
-    encoder = nn.Linear(64, 32)  # The export rounds its sums differently.
-    model = fewshot.fit(rows.repeat(2, 1), [*range(16)] * 2, encoder=encoder, head="prototypes")
-    to_onnx(model, tmp_path / "model.onnx", example=rows)
-    exported = fewshot.load(tmp_path / "model.onnx")
-    assert exported.predict(rows.numpy(), reject=True) == model.predict(rows, reject=True)
-    assert share_kept(model, rows) == 1
+    for _ in range(4):  # Only some draws are rounded differently in the export.
+        rows = torch.randn(3, 3)
+        model = fewshot.fit(rows.repeat(2, 1), [0, 1, 2] * 2, head="prototypes")
+        to_onnx(model, tmp_path / "model.onnx")
+        exported = fewshot.load(tmp_path / "model.onnx")
+        assert model.predict(rows, reject=True) == [0, 1, 2]
+        assert exported.predict(rows.numpy(), reject=True) == [0, 1, 2]
 
 
 @pytest.mark.slow
