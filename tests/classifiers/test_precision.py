@@ -72,6 +72,8 @@ def test_a_target_that_cannot_be_set_changes_nothing(classifier):
 def test_the_models_own_examples_are_noticed(classifier):
     with pytest.warns(UserWarning, match="30 of these 300 checked items are among"):
         classifier.calibrate(ROWS[50:350], LABELS[50:350], precision=0.9)
+    with pytest.raises(ValueError, match="all the checked items are among"):
+        classifier.calibrate(ROWS[:80], LABELS[:80], precision=0.8)
 
 
 def test_the_target_outlives_storing_and_another_keep_but_not_a_fresh_fit(classifier, tmp_path):
@@ -89,10 +91,24 @@ def test_a_change_to_the_examples_sets_the_target_again(classifier, tmp_path):
     classifier.calibrate(*CHECKED, precision=0.95).save(tmp_path / "m.pt")
     changed = fewshot.fitting.add(fewshot.load(tmp_path / "m.pt"), ROWS[500:660], LABELS[500:660])
     fresh = fewshot.fitting.add(fewshot.fit(ROWS[:80], LABELS[:80]), ROWS[500:660], LABELS[500:660])
-    fresh.calibrate(ROWS[80:500], LABELS[80:500], precision=0.95)
+    with pytest.warns(UserWarning, match="80 of these 500 checked items are among"):
+        fresh.calibrate(*CHECKED, precision=0.95)
     assert changed.precision_target == fresh.precision_target != classifier.precision_target
-    assert changed.precision_target.n_checked == 420  # The others have become examples.
+    assert changed.precision_target.n_checked == 500
     assert precision_and_share(changed, *TEST)[0] > 0.94
+
+
+@pytest.mark.parametrize("head", ["prototypes", "kernel_ridge"])
+def test_the_target_still_holds_after_the_checked_mistakes_are_added(head):
+    precisions = []
+    for seed in range(6):
+        rows, labels = clusters(8, 400, spread=1.4, seed=seed)
+        model = fewshot.fit(rows[:80], labels[:80], head=head)
+        model.calibrate(rows[80:580], labels[80:580], precision=0.9)
+        is_wrong = model.predict(rows[80:580]) != labels[80:580]
+        model.add(rows[80:580][is_wrong], labels[80:580][is_wrong])
+        precisions.append(precision_and_share(model, rows[580:], labels[580:])[0])
+    assert 0.89 < np.mean(precisions) < 0.94
 
 
 def test_a_target_that_a_change_puts_out_of_reach_is_withdrawn(classifier, tmp_path):

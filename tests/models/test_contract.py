@@ -229,6 +229,17 @@ def test_the_file_holds_no_path_and_only_the_list_names_the_examples(model, new,
     assert_close(measure(alone, new), measure(model, new))
 
 
+def test_models_whose_names_differ_only_in_the_suffix_keep_their_own_lists(photos, tmp_path):
+    models = {
+        name: fewshot.fit(photos(f"for {name}", COLORS), encoder=make_encoder())
+        for name in ("m.pt", "m.v2", "m")
+    }
+    for name, model in models.items():
+        model.save(tmp_path / name)
+    for name, model in models.items():
+        assert fewshot.load(tmp_path / name).examples.names == model.examples.names
+
+
 def test_adding_moved_files_again_notes_their_new_paths(model, tmp_path):
     moved = (tmp_path / "examples").rename(tmp_path / "moved")
     with pytest.warns(UserWarning, match="count only once"):

@@ -33,7 +33,7 @@ def keep_checked(given: Examples, limit: float = math.inf) -> dict[str, Any]:
 
 def measure_new(scorer: ClassScorer, given: Examples) -> HeldOutBatches:
     """Yield the inputs' distances. If some are examples, all examples are left out in turn."""
-    embeddings, labels = drop_own(scorer, given.embeddings, given.labels, given.contents)
+    embeddings, labels = _drop_own(scorer, given.embeddings, given.labels, given.contents)
     if labels:
         yield from _measure(scorer, embeddings, scorer.examples.require_columns(labels))
     if len(labels) < len(given.labels):
@@ -43,7 +43,8 @@ def measure_new(scorer: ClassScorer, given: Examples) -> HeldOutBatches:
 def measure_again(scorer: ClassScorer) -> HeldOutBatches:
     """Yield the distances of the kept inputs. A class without any has its examples left out."""
     examples = scorer.examples
-    embeddings, labels = select_kept(scorer)
+    kept = (examples.checked, examples.checked_labels, examples.checked_contents)
+    embeddings, labels = _drop_own(scorer, *kept)
     columns = examples.find_columns(labels)
     is_known = columns >= 0
     if is_known.any():
@@ -55,26 +56,29 @@ def measure_again(scorer: ClassScorer) -> HeldOutBatches:
                 yield distances[is_unchecked], true_columns[is_unchecked]
 
 
-def select_kept(scorer: ClassScorer) -> tuple[Tensor, list[Label]]:
-    """Return the kept inputs and their labels, without those that have become examples."""
-    examples = scorer.examples
-    return drop_own(scorer, examples.checked, examples.checked_labels, examples.checked_contents)
-
-
 def _measure(scorer: ClassScorer, embeddings: Tensor, columns: Tensor) -> HeldOutBatches:
     batches = map(scorer.distances, embeddings.split(ROWS_AT_ONCE))
     return zip(batches, columns.split(ROWS_AT_ONCE), strict=True)
 
 
-def drop_own(
+def _drop_own(
     scorer: ClassScorer, embeddings: Tensor, labels: list[Label], contents: list[str | None]
 ) -> tuple[Tensor, list[Label]]:
-    """Leave out the checked inputs that have the content or the embedding of an example."""
-    if not labels:
-        return embeddings, labels
-    known = set(scorer.examples.contents) - {None}
-    rows = torch.cat([scorer.find_nearest_rows(part) for part in embeddings.split(ROWS_AT_ONCE)])
-    nearest = scorer.examples.embeddings[rows]
-    pairs = zip(contents, are_same_embedding(nearest, embeddings).tolist(), strict=True)
-    is_new = [content not in known and not is_same for content, is_same in pairs]
+    is_new = [row is None for row in find_own_rows(scorer, embeddings, contents)]
     return embeddings[is_new], list(compress(labels, is_new))
+
+
+def find_own_rows(
+    scorer: ClassScorer, embeddings: Tensor, contents: list[str | None]
+) -> list[int | None]:
+    """For each input, return the row of the example that has its content or its embedding."""
+    if not contents:
+        return []
+    examples = scorer.examples
+    known = examples.contents
+    row_of = {known[owner]: row for row, owner in enumerate(examples.owners.tolist())}
+    row_of.pop(None, None)
+    rows = torch.cat([scorer.find_nearest_rows(part) for part in embeddings.split(ROWS_AT_ONCE)])
+    are_same = are_same_embedding(examples.embeddings[rows], embeddings).tolist()
+    matches = zip(contents, rows.tolist(), are_same, strict=True)
+    return [row if is_same else row_of.get(content) for content, row, is_same in matches]

@@ -27,7 +27,6 @@ from fewshot.classifiers._calibration import (
 )
 from fewshot.classifiers._checked import (
     MAX_KEPT_FOR_THRESHOLD,
-    drop_own,
     keep_checked,
     measure_again,
     measure_new,
@@ -302,7 +301,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             if precision is None:
                 self._set_threshold(state, given, keep, far)
             else:
-                self._set_precision_target(state, given, precision, keep, far)
+                self._set_precision_target(state, given or Examples(), precision, keep, far)
         return self
 
     def _choose_keep(self, keep: float | None) -> float:
@@ -337,32 +336,20 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
     def _set_precision_target(
         self,
         state: _State,
-        given: Examples | None,
+        given: Examples,
         precision: float,
         keep: float,
         outsiders: Tensor | None,
     ) -> None:
-        from fewshot.classifiers._precision import fit_rule_for_precision
+        from fewshot.classifiers._precision import fit_rule_for_precision, measure_checked
         from fewshot.classifiers._report import warn_of_unknown_labels
 
         check_share("precision", precision, 0.95)
-        if given is None:
-            raise ValueError(
-                "a precision target needs checked inputs that were not fitted; pass them with "
-                "their labels"
-            )
-        if not given.labels:
-            raise ValueError("there are no checked inputs; pass a few hundred")
-        checked, labels = drop_own(state.scorer, given.embeddings, given.labels, given.contents)
-        if n_own := len(given.labels) - len(labels):
-            warn(
-                f"{n_own} of these {len(given.labels)} checked items are among the model's "
-                "examples, so they are left out"
-            )
+        distances, labels = measure_checked(state.scorer, given)
         warn_of_unknown_labels(labels, state.examples.classes)
         rule = fit_rule_for_precision(
             state.scorer,
-            checked,
+            distances,
             labels,
             float(precision),
             keep,

@@ -52,9 +52,15 @@ def count_calibration_examples(scorer: ClassScorer) -> int:
 
 def left_out_batches(scorer: ClassScorer) -> HeldOutBatches:
     """Yield the distances that the examples would get as new inputs, with their true columns."""
+    for distances, rows in left_out_rows(scorer):
+        yield distances, scorer.examples.columns[rows]
+
+
+def left_out_rows(scorer: ClassScorer) -> Iterator[LeftOut]:
+    """Yield the same distances as :func:`left_out_batches`, with the examples' rows."""
     excess = scorer.estimate_excess()
     for distances, rows in _left_out(scorer):
-        yield distances - excess, scorer.examples.columns[rows]
+        yield LeftOut(distances - excess, rows)
 
 
 def class_accuracies(scorer: ClassScorer) -> dict[Label, float | None]:

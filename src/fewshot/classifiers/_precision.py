@@ -2,16 +2,19 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from itertools import compress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewshot._fitted import Examples
 from fewshot._rules import ClassRule
-from fewshot._validation import Label
+from fewshot._validation import Label, warn
 from fewshot.classifiers._calibration import count_items_needed, fit_rule, to_numpy
-from fewshot.classifiers._checked import ROWS_AT_ONCE, select_kept
+from fewshot.classifiers._checked import ROWS_AT_ONCE, find_own_rows
+from fewshot.classifiers._left_out import left_out_rows
 from fewshot.classifiers._scorers import ClassScorer
 
 _Z_95 = 1.96  # The standard normal quantile of a 95% interval.
@@ -104,9 +107,53 @@ def list_cuts(probabilities: NDArray[np.float64], is_correct: NDArray[np.bool_])
     return cuts
 
 
+def measure_checked(scorer: ClassScorer, given: Examples) -> tuple[Tensor, list[Label]]:
+    """Return the distances and the labels of inputs that the user has just passed."""
+    if not given.labels:
+        raise ValueError(
+            "a precision target needs checked inputs that were not fitted; pass a few hundred with "
+            "their labels"
+        )
+    own_rows = find_own_rows(scorer, given.embeddings, given.contents)
+    n_own = len(own_rows) - own_rows.count(None)
+    if n_own == len(own_rows):
+        raise ValueError(
+            "all the checked items are among the model's examples; check a random sample of real "
+            "inputs that were not fitted"
+        )
+    if n_own > 0:
+        warn(
+            f"{n_own} of these {len(own_rows)} checked items are among the model's examples, so "
+            "each of them is answered as if the model had not learned it"
+        )
+    return _measure_as_new(scorer, given.embeddings, given.labels, own_rows)
+
+
+def _measure_as_new(
+    scorer: ClassScorer, embeddings: Tensor, labels: list[Label], own_rows: list[int | None]
+) -> tuple[Tensor, list[Label]]:
+    """Return the distances and the labels. An input that is an example is left out of the fit.
+
+    Such an input must still count. Users add the inputs that the model got wrong, so the others
+    alone would make it seem better than it is.
+    """
+    distances = torch.cat([scorer.distances(batch) for batch in embeddings.split(ROWS_AT_ONCE)])
+    wanted = set(own_rows) - {None}
+    left_out = {}
+    for batch, rows in left_out_rows(scorer) if wanted else []:
+        for position, row in enumerate(rows.tolist()):
+            if row in wanted:
+                left_out[row] = batch[position].clone()
+    for position, own_row in enumerate(own_rows):
+        if own_row in left_out:
+            distances[position] = left_out[own_row]
+    is_usable = [row is None or row in left_out for row in own_rows]
+    return distances[is_usable], list(compress(labels, is_usable))
+
+
 def fit_rule_for_precision(
     scorer: ClassScorer,
-    checked: Tensor,
+    distances: Tensor,
     labels: list[Label],
     precision: float,
     keep: float,
@@ -131,7 +178,6 @@ def fit_rule_for_precision(
             f"no checked item is new and has one of the model's labels, such as {classes[0]!r}; "
             "check items that were not fitted, and spell their labels as the model does"
         )
-    distances = torch.cat([scorer.distances(batch) for batch in checked.split(ROWS_AT_ONCE)])
     batches = [(distances[is_known], columns[is_known])]
     rule = fit_rule(classes, batches, keep, per_class=per_class, outsiders=outsiders)
 
@@ -158,13 +204,14 @@ def fit_target_again(
     covered = set(examples.checked_labels)
     if not earlier.target["is_stale"]:
         covered.update(earlier.classes)
-    if not covered.issuperset(examples.classes):
+    if not examples.checked_labels or not covered.issuperset(examples.classes):
         return None
-    checked, labels = select_kept(scorer)
+    own_rows = find_own_rows(scorer, examples.checked, examples.checked_contents)
+    distances, labels = _measure_as_new(scorer, examples.checked, examples.checked_labels, own_rows)
     precision = earlier.target["precision"]
     try:
         return fit_rule_for_precision(
-            scorer, checked, labels, precision, earlier.keep, per_class=per_class
+            scorer, distances, labels, precision, earlier.keep, per_class=per_class
         )
     except ValueError:
         return None
