@@ -163,7 +163,7 @@ class ClassRule(Rule, kind="classifier"):
         if self.target is not None and self.target["is_stale"]:
             raise ValueError(
                 f"the precision target of {100 * self.target['precision']:g}% was withdrawn when "
-                "the examples changed, so the model cannot reject by it; set it again with "
+                "the model changed, so it cannot reject by that target; set it again with "
                 "fewshot calibrate, or drop it with classifier.precision_target = None"
             )
         return self

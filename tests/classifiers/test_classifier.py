@@ -303,7 +303,7 @@ def test_prototypes_that_the_user_changes_take_effect():
     assert learned is classifier.prototypes and learned[0, 0] == 2
 
 
-@pytest.mark.parametrize("name", ["head", "classes", "calibration", "counts"])
+@pytest.mark.parametrize("name", ["head", "classes", "calibration", "counts", "normalize"])
 def test_what_would_corrupt_the_model_is_read_only(name):
     classifier = fitted()
     with pytest.raises(AttributeError):

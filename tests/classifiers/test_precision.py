@@ -82,9 +82,20 @@ def test_the_target_outlives_storing_and_another_keep_but_not_a_fresh_fit(classi
     loaded = fewshot.load(tmp_path / "m.pt")
     assert loaded.predict(TEST[0], reject=True) == classifier.predict(TEST[0], reject=True)
     loaded.calibrate(keep=0.99)
-    assert loaded.precision_target == classifier.precision_target
+    assert loaded.precision_target.precision == 0.95
+    assert loaded.precision_target.answered == precision_and_share(loaded, *CHECKED)[1]
     assert torch.equal(loaded.predict_proba(TEST[0]), classifier.predict_proba(TEST[0]))
     assert loaded.fit(ROWS[:80], LABELS[:80]).precision_target is None
+
+
+def test_another_threshold_sets_the_target_again():
+    rows, labels = clusters(4, 1000, spread=0.8)
+    is_example = (labels < 3) & (torch.arange(len(labels)) < 40)  # The model lacks class 3.
+    model = fewshot.fit(rows[is_example], labels[is_example])
+    with pytest.warns(UserWarning, match="the model lacks"):
+        model.calibrate(rows[40:640], labels[40:640], precision=0.95)
+    model.calibrate(outsiders=5 * torch.randn(20, 16))
+    assert precision_and_share(model, rows[640:], labels[640:])[0] > 0.93
 
 
 def test_a_change_to_the_examples_sets_the_target_again(classifier, tmp_path):

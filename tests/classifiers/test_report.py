@@ -62,8 +62,9 @@ def test_an_answer_has_its_runner_up_distance_and_nearest_example(head, photos, 
 
 def test_balanced_and_majority_accuracy_equal_scikit_learns():
     rows, labels = clusters(3, 60, spread=3)
-    classifier = fewshot.fit(rows[:15], labels[:15])
-    mostly_zero = (labels == 0) | (torch.arange(180) < 30)
+    classifier = fewshot.fit(rows[-15:], labels[-15:])
+    rows, labels = rows[:-15], labels[:-15]
+    mostly_zero = (labels == 0) | (torch.arange(165) < 30)
     rows, labels = rows[mostly_zero], labels[mostly_zero]
     report = classifier.report(rows, labels)
     expected = balanced_accuracy_score(labels.numpy(), classifier.predict(rows).numpy())

@@ -50,6 +50,55 @@ def test_the_column_of_the_labels_is_not_learned_from():
     assert fewshot.fit(frame, frame["grape"]).score(WINE + 1e-3, GRAPES) > 0.95
 
 
+@pytest.mark.parametrize("name", ["sample_no", "sampleid", "uv_index", "record"])
+def test_whole_numbers_that_may_be_ids_are_refused_until_they_are_floats(name):
+    numbers = 1000 + 3 * np.arange(len(WINE))
+    frame = WINE.assign(**{name: numbers if name == "record" else numbers[::-1]})
+    with pytest.raises(ValueError, match=f"'{name}' has a different whole number.*astype"):
+        fewshot.fit(frame, GRAPES)
+    model = fewshot.fit(frame.astype(float), GRAPES)
+    with pytest.raises(ValueError, match=f"one column called '{name}'"):
+        model.predict(WINE)
+
+
+def test_the_labels_are_not_learned_from_in_any_other_form():
+    frame = WINE.assign(grape=GRAPES)
+    for labels in (GRAPES.to_numpy(), GRAPES.tolist()):
+        with pytest.raises(ValueError, match="'grape' equals the labels"):
+            fewshot.fit(frame, labels)
+    numbered = frame.set_axis(range(14), axis=1)
+    assert len(fewshot.fit(numbered, numbered[13]).predict(numbered.drop(columns=13))) == len(WINE)
+    assert fewshot.fit(numbered.drop(columns=13), GRAPES.rename(0)).prototypes.shape == (3, 13)
+
+    tagged = WINE.assign(first=GRAPES == 0, second=GRAPES == 1)
+    model = fewshot.fit(tagged, tagged[["first", "second"]].astype(int), multi_label=True)
+    assert model.predict(WINE)[0] == ["first"]
+
+
+def test_the_units_are_chosen_again_when_examples_are_added():
+    rng = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 2], 110)
+    frame = pd.DataFrame(rng.normal(size=(330, 3)) * [50, 0.1, 1], columns=["grams", "mm", "c"])
+    frame.loc[labels == 1, "grams"] += 1000
+    frame.loc[labels == 2, "mm"] += 1
+    first, added = np.r_[:10, 110:120], np.r_[220:230]
+    model = fewshot.fit(frame.iloc[first], labels[first])
+    assert model.encoder is None
+    assert model.add(frame.iloc[added], labels[added]).score(frame, labels) > 0.97
+
+
+def test_a_models_own_fit_reads_a_frame_as_the_function_does():
+    frame = WINE.assign(id=np.random.default_rng(0).permutation(10_000)[: len(WINE)])
+    with pytest.warns(UserWarning, match="'id' numbers the rows"):
+        single = fewshot.PrototypicalClassifier(head="kernel_ridge").fit(frame[::9], GRAPES[::9])
+    expected = fewshot.fit(WINE[::9], GRAPES[::9], balanced=False)
+    assert torch.equal(single.predict(frame), expected.predict(WINE))
+    label_sets = [[grape] for grape in GRAPES[::9]]
+    several = fewshot.MultiLabelClassifier().fit(WINE[::9], label_sets)
+    expected = fewshot.fit(WINE[::9], label_sets, multi_label=True)
+    assert_close(several.predict_proba(WINE), expected.predict_proba(WINE), atol=0.03, rtol=0)
+
+
 def test_whole_numbers_and_rounding_errors_are_harmless():
     counts = (100 * WINE).astype(int)
     assert fit_five(counts, GRAPES)[0].score(counts[100:], GRAPES[100:]) > 0.85

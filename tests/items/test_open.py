@@ -59,6 +59,11 @@ def test_fit_refuses_pairs_of_texts_and_accepts_texts_with_their_labels(tmp_path
     assert fewshot.fit([("card a", "x"), ("loan b", "y")], encoder=encoder).classes == ["x", "y"]
 
 
+def test_a_set_is_refused_because_it_has_no_order():
+    with pytest.raises(TypeError, match="put it in a list"):
+        fewshot.embed(nn.Identity(), {1.0, 2.0})
+
+
 def test_a_data_loader_that_skips_the_encoders_preprocessing_is_refused(photos):
     dataset = ImageFolder(photos("examples", {"red": (200, 0, 0)}), Preprocess(size=4))
     encoder = nn.Flatten()

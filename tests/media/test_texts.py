@@ -159,6 +159,17 @@ def test_a_suggested_sheet_teaches_the_model_the_pools_columns(tiny, cli):
     assert list(fewshot.fit("sheet.csv", encoder=tiny).text_columns) == ["subject", "body"]
 
 
+def test_the_remembered_columns_are_joined_in_a_data_frame_too(tiny, tmp_path):
+    rows = [(label, text[-1], label) for text, label in ROWS]
+    path = write_csv(tmp_path / "a.csv", rows, header=("subject", "body", "label"))
+    model = fewshot.fit(fewshot.read_table(path, text_column=["subject", "body"]), encoder=tiny)
+    frame = pd.read_csv(path)
+    for table in (frame, frame.to_dict("records")):
+        assert_close(model.distances(table), model.distances(path))
+    more = pd.DataFrame({"subject": [None], "body": ["z"], "label": ["card"]})
+    assert model.add(more).examples.names[-1] == "z"
+
+
 def test_it_learns_in_a_users_own_loop(tiny):
     encoder = TextEncoder(tiny)
     pairs = [(text, i % 2) for i, text in enumerate(TEXTS)]

@@ -131,10 +131,8 @@ def through_file(model, tmp_path):
 
 def through_state_dict(model, tmp_path):
     """The model is a part of a larger module here, and the weights take a trip through a file."""
-    encoder = make_encoder()
-    encoder.preprocess = model.encoder.preprocess
     torch.save(nn.Sequential(model).state_dict(), tmp_path / "weights.pt")
-    holder = nn.Sequential(type(model)(encoder))
+    holder = nn.Sequential(type(model)(make_encoder()))
     holder.load_state_dict(torch.load(tmp_path / "weights.pt", weights_only=True))
     return holder[0]
 

@@ -1,5 +1,6 @@
 """Ordinary calls that could give a wrong result in silence, each with a small input of its own."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,48 @@ def test_removing_a_folder_removes_exactly_the_examples_that_came_from_it(
     (folder / newcomer).replace(folder / "fox/0.png")
     remove(model, folder / "fox")
     assert (model.classes, model.counts.tolist()) == (["ant", "rose"], [4, 4])
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_test_with_another_spelling_of_a_label_is_refused(multi_label, photos, pixel_encoder):
+    model = fewshot.fit(photos("examples", COLORS), encoder=pixel_encoder, multi_label=multi_label)
+    with pytest.raises(ValueError, match="write the label as 'rose'"):
+        model.report(photos("new", {"fox": COLORS["fox"], "ROSE": COLORS["rose"]}))
+
+
+def test_the_folder_of_a_label_that_shares_its_files_cannot_be_removed(photos, pixel_encoder):
+    folder = photos("examples", COLORS | {"ant": (0, 200, 0)})
+    shutil.copy(folder / "fox/0.png", folder / "rose/both.png")
+    with pytest.warns(UserWarning, match="gets all of them"):
+        model = fewshot.fit(folder, encoder=pixel_encoder, multi_label=True)
+    for label in COLORS:
+        with pytest.raises(ValueError, match="also have the label"):
+            model.remove(folder / label)
+    assert model.remove(folder / "ant").classes == ["fox", "rose"]
+
+
+def test_a_picture_in_memory_is_relabelled_as_a_file_is(photos, pixel_encoder):
+    pictures = [Image.open(path) for path in sorted(photos("examples", COLORS).glob("*/*"))]
+    model = fewshot.fit(pictures, ["fox"] * 5 + ["rose"] * 3, encoder=pixel_encoder)
+    with pytest.raises(ValueError, match="relabel=True"):
+        model.add([pictures[4]], ["rose"])
+    assert model.add([pictures[4]], ["rose"], relabel=True).counts.tolist() == [4, 4]
+    assert model.predict([pictures[4]]) == ["rose"]
+
+
+def test_a_test_on_the_fitted_rows_and_some_others_is_refused_unless_rows_just_repeat():
+    with pytest.raises(ValueError, match="most of the model's examples are among"):
+        fewshot.fit(ROWS[:240], LABELS[:240]).report(ROWS[:300], LABELS[:300])
+    flags = torch.randint(2, (400, 5)).float()
+    model = fewshot.fit(flags[:20], flags[:20, 0].long())
+    assert model.report(flags[20:], flags[20:, 0].long()).accuracy > 0.8
+
+
+def test_outsiders_that_are_far_from_few_examples_never_lower_the_share_to_keep():
+    rows, labels = clusters(3, 300, spread=0.3)
+    model = fewshot.fit(rows[:6], labels[:6]).calibrate(outsiders=20 * torch.randn(30, 16))
+    model.add(rows[6:300], labels[6:300])
+    assert model.predict(rows[300:], reject=True).count(None) / 600 < 0.09
 
 
 def test_the_estimator_balances_uneven_classes_as_fit_does():

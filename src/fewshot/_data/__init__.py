@@ -1,5 +1,7 @@
 """Private: opening any source of items, and loading the items in batches for an encoder."""
 
+from typing import TYPE_CHECKING
+
 from fewshot._data._containers import (
     batch_size_for as batch_size_for,
     first_input as first_input,
@@ -30,7 +32,6 @@ from fewshot._data._loader import (
 )
 from fewshot._data._open import (
     Items as Items,
-    drop_ids as drop_ids,
     open_examples as open_examples,
     open_items as open_items,
     require_kind as require_kind,
@@ -40,3 +41,9 @@ from fewshot._data._parts import (
     label_keys as label_keys,
     raw_input as raw_input,
 )
+from fewshot._lazy import export_lazily
+
+if TYPE_CHECKING:
+    from fewshot._data._measurements import drop_ids as drop_ids
+else:
+    __getattr__, _ = export_lazily(__name__, {"_measurements": ["drop_ids"]})

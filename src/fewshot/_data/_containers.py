@@ -1,7 +1,7 @@
 """Turning whatever holds a user's items into something with a length and an index."""
 
 import os
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ def as_items(data: Any) -> Indexable:
     if isinstance(data, Mapping):
         return _split_into_rows(data)
     has_length = isinstance(data, Sized)
-    if isinstance(data, IterableDataset) or not has_length:
+    if isinstance(data, IterableDataset | Set) or not has_length:
         raise TypeError(
             "expected a tensor, a list, a map-style data set or a DataLoader, "
             f"got {describe_type(data)}; put it in a list or a DataLoader"
@@ -84,7 +84,7 @@ def _convert_array_like(data: Any) -> Indexable:
     """
     array = np.array(data, order="C")
     is_data_frame = hasattr(data, "columns")
-    if is_data_frame and array.size > 0 and any(isinstance(cell, str) for cell in array[0]):
+    if is_data_frame and array.dtype.kind == "O" and any(isinstance(x, str) for x in array.flat):
         return data.to_dict("records")
     if array.dtype.kind in NUMERIC_DTYPES:
         return torch.from_numpy(array)

@@ -5,8 +5,7 @@ folders and tables are imported only when one of those is opened.
 """
 
 import os
-import re
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
@@ -15,14 +14,12 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from fewshot._data._containers import as_items, first_input, names_of_items, select_items
 from fewshot._data._label_sets import plain_labels, read_label_sets, spell_like
 from fewshot._data._labels import class_names, named_labels_of, numbering_of
-from fewshot._data._parts import LABEL_KEYS
 from fewshot._media import (
     IMAGES,
     KINDS,
@@ -32,18 +29,11 @@ from fewshot._media import (
     Kind,
     as_picture,
     is_frame,
-    is_raw,
-    list_numeric_columns,
     read_measurements,
     states_rate,
 )
-from fewshot._validation import Label, PathLike, warn
+from fewshot._validation import Label, PathLike
 
-# Names such as patient_id and SampleId mean ids, even if several rows share one.
-_ID_COLUMN = re.compile(r"(?i:(.*[ _-])?id)|.*[a-z](Id|ID)")
-# These names may also mean a measurement, such as uv_index, unless no two rows share a value.
-_INDEX_COLUMN = re.compile(r"(.*[ _-])?(idx|index)|unnamed.*|row|no\.?|serial", re.IGNORECASE)
-_MIN_ROWS_OF_A_COUNT = 8
 _STRINGS_TO_INSPECT = 15  # One is too few, because a text may also end in ".png".
 
 
@@ -143,7 +133,9 @@ def open_items(
     if isinstance(source, Items):
         return source
     if is_frame(source) and kind is None:
-        names = feature_columns or _find_measurements(source, must_choose=detect)
+        from fewshot._data._measurements import find_measurements
+
+        names = feature_columns or find_measurements(source, must_choose=detect)
         if names:
             rows = torch.from_numpy(read_measurements(source, names))
             return Items(rows, None, feature_columns=names)
@@ -161,55 +153,24 @@ def open_items(
         kind = detect_kind(source)
     if kind is IMAGES and isinstance(source, np.ndarray | list) and len(source) > 0:
         source = _convert_camera_frames(source)
-    return Items(source if isinstance(source, DataLoader) else as_items(source), kind)
+    items = Items(source if isinstance(source, DataLoader) else as_items(source), kind)
+    return _join_columns(items, text_columns)
 
 
-def _find_measurements(frame: Any, must_choose: bool) -> list[str]:
-    """Name the columns of a frame that holds only numbers, apart from its labels.
-
-    With ``must_choose``, other columns beside such numbers must say that they are texts or files.
-    """
-    from fewshot._sources import kind_of_files, text_column
-
-    label = str(_find_label_column(frame))
-    numeric = [name for name in list_numeric_columns(frame) if name != label]
-    others = [name for name in frame.columns if str(name) not in (*numeric, label)]
-    if not others:
-        return drop_ids(frame, numeric) if must_choose else numeric
-    first_cells = [np.asarray(frame[name])[0] for name in others if len(frame) > 0]
-    words = [cell for cell in first_cells if isinstance(cell, str)]
-    has_items = text_column(others) or kind_of_files(words) or any(map(is_raw, first_cells))
-    if must_choose and numeric and not has_items:
-        raise ValueError(
-            f"the data frame has columns of numbers, but also {others[0]!r}, which holds something "
-            "else; drop such columns to learn from the numbers, or pass only the column of texts"
-        )
-    return []
-
-
-def _find_label_column(frame: Any) -> object:
-    return next((name for name in frame.columns if str(name).casefold() in LABEL_KEYS), None)
-
-
-def drop_ids(frame: Any, names: list[str]) -> list[str]:
-    """Return the names of the columns of numbers, without those that only identify the rows."""
-    keys = {str(key): key for key in frame.columns}
-    ids = [name for name in names if _holds_ids(name, np.asarray(frame[keys[name]], np.float64))]
-    if len(ids) == len(names):
-        return names
-    for name in ids:
-        warn(f"the column {name!r} numbers the rows, so it is left out")
-    return [name for name in names if name not in ids]
-
-
-def _holds_ids(name: str, values: NDArray[np.float64]) -> bool:
-    if not (values == values.round()).all():
-        return False
-    if _ID_COLUMN.fullmatch(name):
-        return True
-    if _INDEX_COLUMN.fullmatch(name) and len(np.unique(values)) == len(values):
-        return True
-    return len(values) >= _MIN_ROWS_OF_A_COUNT and bool((np.diff(values) == 1).all())
+def _join_columns(items: Items, text_columns: Sequence[str]) -> Items:
+    """Read the rows of a data frame, or any other dicts, as those of the model's first table."""
+    if not text_columns or not items.count or not isinstance(items.data[0], Mapping):
+        return items
+    if not items.data[0].keys() >= set(text_columns):
+        return items
+    texts = []
+    for position in range(items.count):
+        row = items.data[position]
+        cells = [row.get(column) for column in text_columns]
+        # A missing cell is None or NaN, and only NaN differs from itself.
+        parts = [str(cell).strip() for cell in cells if cell is not None and cell == cell]
+        texts.append(" ".join(filter(None, parts)))
+    return replace(items, data=texts)
 
 
 def _convert_camera_frames(source: Any) -> object:
@@ -257,13 +218,10 @@ def open_examples(
         kind = None if detect else require_kind(kind)
         return _open_labelled_path(path, labels, kind, multi_label, label_separator)
 
-    label_name = getattr(labels, "name", None)
-    if is_frame(source) and isinstance(label_name, str) and label_name in source.columns:
-        # The labels are one of the frame's columns, which must not be learned from.
-        source = source[[name for name in source.columns if name != label_name]]
-    items = open_items(source, kind, detect=detect, feature_columns=feature_columns)
-    if labels is None and items.feature_columns and _find_label_column(source) is not None:
-        labels = source[_find_label_column(source)]
+    if is_frame(source):
+        items, labels = _open_frame(source, labels, kind, detect, feature_columns)
+    else:
+        items = open_items(source, kind, detect=detect)
     if multi_label and is_frame(labels):
         items = replace(items, label_columns=plain_labels(list(cast(Any, labels).columns)))
     if isinstance(items.data, DataLoader):
@@ -273,9 +231,24 @@ def open_examples(
             raise TypeError("labels is missing; pass the labels of each row of the inputs")
         labels = named_labels_of(items.data)
         items = replace(items, numbering=numbering_of(items.data))
-    return replace(
-        items, labels=read_label_sets(labels, classes) if multi_label else plain_labels(labels)
-    )
+    labels = read_label_sets(labels, classes) if multi_label else plain_labels(labels)
+    return replace(_join_columns(items, text_columns), labels=labels)
+
+
+def _open_frame(
+    frame: Any, labels: Any, kind: Kind | None, detect: bool, feature_columns: Sequence[str]
+) -> tuple[Items, object]:
+    """Open a data frame without learning from its labels, and return those labels too."""
+    from fewshot._data import _measurements
+
+    frame = _measurements.drop_label_columns(frame, labels)
+    items = open_items(frame, kind, detect=detect, feature_columns=feature_columns)
+    label_column = _measurements.find_label_column(frame)
+    if labels is None and items.feature_columns and label_column is not None:
+        return items, frame[label_column]
+    if detect and labels is not None:
+        _measurements.refuse_copy_of_labels(frame, items.feature_columns, labels)
+    return items, labels
 
 
 def require_kind(kind: Kind | None) -> Kind:

@@ -6,6 +6,8 @@ Start with ``FittedModel`` in ``_model.py``. The rules are in ``fewshot._rules``
 runtime shares them.
 """
 
+from typing import TYPE_CHECKING
+
 from fewshot._fitted._contents import describe_contents as describe_contents
 from fewshot._fitted._examples import Examples as Examples, Source as Source
 from fewshot._fitted._model import MODELS as MODELS, FittedModel as FittedModel
@@ -15,3 +17,9 @@ from fewshot._fitted._near_copies import (
 )
 from fewshot._fitted._scorer import Scorer as Scorer, Solution as Solution, solving as solving
 from fewshot._fitted._state import State as State
+from fewshot._lazy import export_lazily
+
+if TYPE_CHECKING:
+    from fewshot._fitted._lookup import find_examples as find_examples
+else:
+    __getattr__, _ = export_lazily(__name__, {"_lookup": ["find_examples"]})

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from fewshot._fitted._state import E
 from fewshot._validation import Label, warn
 
 _CASES_SHOWN = 10
+_SAMPLED_ROWS = 16
 _ADVICE = "test on inputs that were not fitted"
 _WHOLE_DECIMAL = re.compile(r"-?\d+\.0+")
 
@@ -33,6 +34,8 @@ class CopyFinder:
         self._known = known
         self._relabel = relabel
         self._by_digest = known.index_by("digest")
+        self._by_pixels = known.index_by("pixels")
+        self._replaced_pictures: list[int] = []  # These are found only while the items are read.
         self._seen_pictures: dict[str, tuple[str, Any]] = {}  # The name and label of each.
         self._n_repeats = 0
         self._conflicts: list[str] = []
@@ -41,16 +44,16 @@ class CopyFinder:
 
     def drop_copies(self, items: Items) -> tuple[Items, list[Source] | None]:
         """Return the files or texts that are new, with their sources. Other items all stay."""
-        _check_spellings(items, self._known.classes)
+        check_spellings(items, self._known.classes)
         sources = None
         if items.names and items.labels:
             items, sources = self._drop_copied_names(items, items.names, items.labels)
-        elif self._relabel:
+        elif self._relabel and not self._by_pixels:
             raise TypeError(
-                "only files and texts can be relabelled, because only they are recognised by their "
-                "content; pass the examples as files or texts"
+                "only pictures, files and texts can be relabelled, because only they are "
+                "recognised by their content; pass the examples in one of those forms"
             )
-        for pixels, (position, *_) in self._known.index_by("pixels").items():
+        for pixels, (position, *_) in self._by_pixels.items():
             if position not in self._relabelled:
                 name = self._known.name_at(position) or f"example {position}"
                 self._seen_pictures[pixels] = (name, self._known.labels[position])
@@ -93,11 +96,7 @@ class CopyFinder:
                 self._relabelled.update(known)
                 new_labels[positions[0]] = label
         if corrections:
-            raise ValueError(
-                f"the model has these examples under other labels: {_list_cases(corrections)}. To "
-                "change their labels, pass --relabel (relabel=True), or for a detector --remove "
-                "them first; otherwise give them the model's labels, or leave them out"
-            )
+            _refuse_corrections(corrections)
         new_items = replace(items.select(list(new_labels)), labels=list(new_labels.values()))
         return new_items, [sources[position] for position in new_labels]
 
@@ -149,6 +148,12 @@ class CopyFinder:
             earlier_name, earlier_label = self._seen_pictures[source.pixels]
             if earlier_label == label:
                 repeats.append(position)
+            elif source.digest is None and source.pixels in self._by_pixels:
+                if not self._relabel:
+                    case = f"{earlier_name} ({_show(label)}, not {_show(earlier_label)})"
+                    _refuse_corrections([case])
+                self._replaced_pictures += self._by_pixels.pop(source.pixels)
+                self._seen_pictures[source.pixels] = (name, label)
             else:
                 self._look_alikes.append(
                     f"{name} ({label!r}) and {earlier_name} ({earlier_label!r})"
@@ -156,8 +161,12 @@ class CopyFinder:
         self._n_repeats += len(repeats)
         return batch.without(repeats) if repeats else batch
 
-    def warn(self) -> None:
-        """Tell the user what was found."""
+    def finish(self, examples: E) -> E:
+        """Drop the pictures that were relabelled, and tell the user what was found."""
+        self._warn()
+        return examples.without(self._replaced_pictures) if self._replaced_pictures else examples
+
+    def _warn(self) -> None:
         if self._n_repeats > 0:
             warn(
                 "items that the model already has, or that are given twice, count only once; "
@@ -184,7 +193,7 @@ class OwnExampleFilter:
     """Keeps a model's own examples out of a test.
 
     Files and texts are recognised one by one. Rows of numbers may repeat by chance, so they are
-    refused only if all of them are examples.
+    refused only if all of them are examples, or if most examples are among them about once.
     """
 
     def __init__(self, known: Examples) -> None:
@@ -193,10 +202,16 @@ class OwnExampleFilter:
         self._n_items = 0
         self._n_own = 0
         self._all_rows_are_known = bool(known.labels) and not self.digests
+        stride = max(1, len(known.embeddings) // _SAMPLED_ROWS)
+        self._sample = list(known.embeddings[::stride]) if self._all_rows_are_known else []
+        self._n_matches = [0] * len(self._sample)
 
     def mark_new(self, batch: Examples, names: Sequence[str | None]) -> list[bool]:
         """Return for each item of the next batch whether it counts."""
         self._all_rows_are_known = self._all_rows_are_known and self._has_rows(batch.embeddings)
+        if batch.embeddings.ndim == 2:
+            for number, row in enumerate(self._sample):
+                self._n_matches[number] += int(are_same_embedding(batch.embeddings, row).sum())
         marks = []
         for name, source in zip(names, batch.sources, strict=True):
             is_new = source is None or self.digests.isdisjoint((source.digest, source.pixels))
@@ -220,11 +235,22 @@ class OwnExampleFilter:
             raise ValueError("there are no examples to score; pass at least one")
         if self._n_own == self._n_items or self._all_rows_are_known:
             raise ValueError(f"all of these inputs are among the model's examples; {_ADVICE}")
+        found = [count for count in self._n_matches if count > 0]
+        if len(found) > len(self._sample) / 2 and sum(found) < 2 * len(found):
+            raise ValueError(f"most of the model's examples are among these inputs; {_ADVICE}")
         if self._n_own > 0:
             warn(
                 f"{self._n_own} of these {self._n_items} inputs are the model's examples, and are "
                 "left out"
             )
+
+
+def _refuse_corrections(cases: list[str]) -> NoReturn:
+    raise ValueError(
+        f"the model has these examples under other labels: {_list_cases(cases)}. To change their "
+        "labels, pass --relabel (relabel=True), or for a detector --remove them first; otherwise "
+        "give them the model's labels, or leave them out"
+    )
 
 
 def _show(label: object) -> str:
@@ -240,7 +266,7 @@ def _locate(items: Items, position: int) -> str:
     return f"text {position}" if are_texts else items.names[position]
 
 
-def _check_spellings(items: Items, classes: Sequence[Label]) -> None:
+def check_spellings(items: Items, classes: Sequence[Label]) -> None:
     """Report new labels that seem to be other spellings of a model's classes.
 
     Labels from a table or a folder are refused. So is a whole number that is spelled as a decimal,
@@ -264,8 +290,8 @@ def _check_spellings(items: Items, classes: Sequence[Label]) -> None:
             continue
         if items.places or _WHOLE_DECIMAL.fullmatch(label) or _WHOLE_DECIMAL.fullmatch(name):
             raise ValueError(
-                f"the label {label!r} would become a new class beside the model's class "
-                f"{name!r}; write the label as {name!r}, or give the new class another name"
+                f"the label {label!r} would count as another class than the model's class "
+                f"{name!r}; write the label as {name!r}, or give its class another name"
             )
         pairs.append(f"{label!r} beside {name!r}")
     if pairs:

@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from fewshot._data import Items, flatten_labels
 from fewshot._media import IMAGES, Kind, digest_bytes, digest_text, missing_image_error
-from fewshot._validation import Label, PathLike
+from fewshot._validation import Label
 
 _LEAST_SPREAD = 1e-6  # A smaller spread is only rounding.
 
@@ -73,7 +73,7 @@ class Examples:
         text_columns: The columns that the user named for the texts in the first table.
         label_separator: The mark that the user named for splitting that table's labels.
         feature_columns: The columns of the first data frame, if the examples are measurements.
-        are_standardized: Whether the encoder gave each column of that frame the same spread.
+        are_standardized: Whether each column of that frame counts with the same spread.
         label_columns: The labels in the order of their columns, if they first came as a data frame.
         numbering: The ``(number, name)`` pairs that torchvision data sets gave for the classes.
         phrases: The names of the classes that a text tower has embedded, in plain words.
@@ -145,6 +145,15 @@ class Examples:
                 )
         return sorted(name_of.items())
 
+    def check_label_type(self, labels: list[Any]) -> None:
+        """Refuse strings for a model whose labels are integers, and the reverse."""
+        label = next(iter(flatten_labels(labels)), None)
+        if self.classes and label is not None and type(label) is not type(self.classes[0]):
+            raise TypeError(
+                f"the label {label!r} cannot join classes such as {self.classes[0]!r}, because it "
+                "has another type than the model's labels; pass labels of the same type"
+            )
+
     def expecting(self, items: Items) -> Self:
         """Check items before any work is done on them, and note the way in which they were read."""
         examples = replace(self, numbering=self.check_numbering(items))
@@ -208,59 +217,6 @@ class Examples:
             if value is not None:
                 positions.setdefault(value, []).append(position)
         return positions
-
-    def find(self, given: Sequence[PathLike], kind: Kind) -> set[int]:
-        """Return the positions of the examples that files, folders, tables or texts stand for.
-
-        An example is found by its content, or by its path if the file is gone or has changed.
-        """
-        by_digest = self.index_by("digest")
-        by_name = self.index_by("name")
-        positions: set[int] = set()
-        for each in given:
-            # A folder stands for the examples that came from it, whatever it holds by now.
-            folder = os.path.join(os.path.abspath(os.path.expanduser(each)), "")
-            from_folder = [name for name in by_name if kind.are_files and name.startswith(folder)]
-            if from_folder:
-                positions.update(chain.from_iterable(by_name[name] for name in from_folder))
-                continue
-            if kind.are_files and os.path.isdir(folder) and len(self.names) < len(by_digest):
-                raise ValueError(
-                    f"the model does not know which examples came from {each}; put its list of "
-                    "examples beside the model file, or name the files one by one"
-                )
-            for name in filter(None, self._list_names(each, kind, by_digest)):
-                is_gone = kind.are_files and not os.path.isfile(name)
-                source = Source(os.path.abspath(name)) if is_gone else Source.of(name, kind)
-                same_content = by_digest.get(source.digest or "", [])
-                same_path = by_name.get(source.name or "", [])
-                if same_content and same_path and set(same_content).isdisjoint(same_path):
-                    raise ValueError(
-                        f"{name} has the path of one example and the content of another; delete "
-                        "the file to mean the first, or rename it to mean the second"
-                    )
-                found = same_content or same_path
-                if not found:
-                    raise ValueError(
-                        f"{name} is not one of the model's examples, by content or by path; a path "
-                        "is known only if the list of examples lies beside the model file"
-                    )
-                positions.update(found)
-        return positions
-
-    def _list_names(self, given: PathLike, kind: Kind, digests: Collection[str]) -> list[str]:
-        from fewshot import _sources
-
-        path = os.path.expanduser(given)
-        if not kind.are_files and kind.is_file(os.path.basename(path)) and os.path.isfile(path):
-            text = _sources.read_text(path)  # In a folder per class, a whole file is one example.
-            if digest_text(text) in digests:
-                return [text]
-        if _sources.holds_items(given) and os.path.exists(path):
-            return _sources.items_in(
-                _sources.with_default_text_columns(given, self.text_columns), kind
-            )
-        return [path if kind.are_files else os.fspath(given)]
 
     # Storing
 

@@ -38,9 +38,13 @@ from fewshot._media import (
     IMAGES,
     Kind,
     Preparation,
+    Preprocess,
     UnreadableFile,
     are_paths,
+    describe_preparation,
+    is_frame,
     kind_of,
+    rebuild_preparation,
     refuse_bare_text,
 )
 from fewshot._rules import Outputs, Rule
@@ -127,6 +131,10 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
     def _with_names(self, examples: E) -> E:
         """Return the examples with what the model needs to know of their classes' names."""
         return examples
+
+    def _standardizes(self, examples: E) -> bool:
+        """Return whether the columns of a data frame should count equally, whatever their units."""
+        return self.encoder is None or isinstance(self.encoder, encoders.ScaledColumns)
 
     def _describe_settings(self) -> dict[str, Any]:
         """Return the model's own settings as plain values, for storing."""
@@ -235,10 +243,12 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
 
     def remove(self, examples: PathLike | Sequence[PathLike]) -> Self:
         """Remove examples, as :func:`fewshot.fitting.remove` does."""
+        from fewshot._fitted._lookup import find_examples
+
         given = [examples] if isinstance(examples, str | os.PathLike) else examples
         with self._changing() as earlier_rule:
             known = self.get_state().examples
-            remaining = known.without(known.find(given, require_kind(self._kind)))
+            remaining = known.without(find_examples(known, given, require_kind(self._kind)))
             if not remaining.classes:
                 raise ValueError(
                     "removing these would leave no example that has a label; delete the model "
@@ -265,9 +275,9 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         """Build a whole new state from the examples, and swap it in."""
         if not examples.widths:
             raise ValueError("there are no examples to fit; pass at least one")
-        if examples.feature_columns and isinstance(self.encoder, encoders.ScaledColumns):
-            examples = replace(examples, are_standardized=True)
         with in_mode(self.encoder, training=False), solving(self._find_device()):
+            if examples.feature_columns:
+                examples = replace(examples, are_standardized=self._standardizes(examples))
             examples = self._with_names(examples)
             scorer = self.solve(examples)
             rule = self._make_rule(examples, scorer, earlier_rule)
@@ -291,8 +301,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             if items.names and self.preprocess and new_items.count != items.count:
                 check_readable(items.names, self.preprocess)  # This names the broken copies too.
             raise
-        finder.warn()
-        return examples
+        return finder.finish(examples)
 
     def _add_all(self, known: E, loader: Loader) -> E:
         """Return some examples together with all of the loader's items."""
@@ -316,10 +325,12 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         self, known: E, source: object, labels: object, to_learn: bool = False
     ) -> Items:
         """Open labelled items. A table is read in the same way as that of the first examples."""
+        is_first_frame = is_frame(source) and not known.widths
         items = open_examples(
             source,
             labels,
             self._kind,
+            detect=is_first_frame and self.encoder is None,
             text_columns=known.text_columns,
             feature_columns=known.feature_columns,
             classes=known.label_columns or known.classes,
@@ -328,7 +339,12 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             to_learn=to_learn,
         )
         known.check_numbering(items)
-        return items.with_labels_like(known.classes)
+        items = items.with_labels_like(known.classes)
+        if items.places and not to_learn:
+            from fewshot._fitted._copies import check_spellings
+
+            check_spellings(items, known.classes)
+        return items
 
     def open_inputs(self, inputs: object) -> Items:
         """Open items without labels. A table is read in the same way as that of the examples.
@@ -418,7 +434,8 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             n_items = len(embeddings)
             labels: list[Any] = [()] * n_items
             if has_labels:
-                labels = self._read_labels(known, label_reader, batch, n_items)
+                labels = label_reader.read(batch, n_items)
+                known.check_label_type(labels)
             batch_sources: list[Source | None] = [None] * n_items
             if sources is not None:
                 batch_sources = [sources[position] for position in batch.positions]
@@ -446,16 +463,6 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         has_sources = any(known.sources)
         sources = self._identify(loader) if has_sources else None
         return (new for _, new in self._read_examples(known, loader, sources, has_sources))
-
-    def _read_labels(self, known: E, reader: LabelReader, batch: Batch, size: int) -> list[Any]:
-        labels = reader.read(batch, size)
-        label = next(iter(flatten_labels(labels)), None)
-        if known.classes and label is not None and type(label) is not type(known.classes[0]):
-            raise TypeError(
-                f"the label {label!r} cannot join classes such as {known.classes[0]!r}, because it "
-                "has another type than the model's labels; pass labels of the same type"
-            )
-        return labels
 
     # Answering.
 
@@ -574,7 +581,7 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
             "encoder": None,
             "contract": {},
             "tensors": tensors,
-            "values": values,
+            "values": json.dumps(values),
         }
         if self.encoder is not None:
             contract = vars(encoders.contract_of(self.encoder))
@@ -605,15 +612,15 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
         model._restore(content["tensors"], content["values"], partial(read_example_list, path))
         return model.eval()
 
-    def _describe(self, state: State[E, S, R] | None) -> tuple[dict[str, Tensor], str]:
-        """Return the tensors by name, and everything else as JSON."""
-        values = {"settings": self._describe_settings()}
+    def _describe(self, state: State[E, S, R] | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the tensors by name, and the other values, which JSON can hold."""
+        values: dict[str, Any] = {"settings": self._describe_settings()}
         if state is None:
-            return {}, json.dumps(values)
+            return {}, values
         tensors, values["examples"] = state.examples.without_names().split_fields()
         values["rule"] = state.rule.to_values()
         tensors |= {_SOLUTION + name: tensor for name, tensor in state.scorer.solution.items()}
-        return tensors, json.dumps(values)
+        return tensors, values
 
     def _restore(
         self,
@@ -623,6 +630,8 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
     ) -> None:
         values = json.loads(text)
         self._restore_settings(values["settings"])
+        if "preprocess" in values and self.encoder is not None:
+            encoders.declare(self.encoder, preprocess=rebuild_preparation(values["preprocess"]))
         if "rule" not in values:
             self._swap(None)
             return
@@ -639,8 +648,11 @@ class FittedModel(nn.Module, ABC, Generic[E, S, R]):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         tensors, values = self._describe(self._state)
+        if type(self.preprocess) is Preprocess:  # Fitting adapts it to the pictures.
+            values["preprocess"] = describe_preparation(self.preprocess)
         # The plain values become a tensor too, because tools such as safetensors take only those.
-        tensors[_VALUES] = torch.frombuffer(bytearray(values.encode()), dtype=torch.uint8)
+        content = bytearray(json.dumps(values).encode())
+        tensors[_VALUES] = torch.frombuffer(content, dtype=torch.uint8)
         for name, tensor in tensors.items():
             destination[prefix + name] = tensor.detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -18,7 +18,7 @@ from typing_extensions import Self
 from fewshot._core import check_images
 from fewshot._data import Batch, Items, LabelSet, require_kind
 from fewshot._display import Table, tabulate_first
-from fewshot._fitted import FittedModel, Solution, Source, State
+from fewshot._fitted import FittedModel, Solution, Source, State, find_examples
 from fewshot._media import IMAGES, Preprocess, tile_of
 from fewshot._rules import DefectRule, Inspection
 from fewshot._tiles import TILES_AT_ONCE, cut_tiles, join_heatmaps, stack_heatmaps
@@ -166,7 +166,7 @@ class AnomalyDetector(FittedModel[Bank, PatchScorer, DefectRule]):
         given = [examples] if isinstance(examples, str | os.PathLike) else examples
         with self._changing():
             known = self.get_state().examples
-            positions = known.find(given, require_kind(self._kind))
+            positions = find_examples(known, given, require_kind(self._kind))
             bank = known.without(positions)
             if len(bank.good) < (2 if bank.defects else 1):
                 raise ValueError("removing these would leave too few good pictures; fit again")

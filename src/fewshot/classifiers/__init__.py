@@ -17,22 +17,26 @@ from fewshot.classifiers._left_out import (
 from fewshot.classifiers._scorers import ranks_in_class as ranks_in_class
 
 if TYPE_CHECKING:
-    from fewshot.classifiers._kernel_scorer import measure_misfit as measure_misfit
+    from fewshot.classifiers._kernel_scorer import (
+        explains_clearly_better as explains_clearly_better,
+    )
     from fewshot.classifiers._label_names import label_names_in_use as label_names_in_use
     from fewshot.classifiers._multi_label import MultiLabelClassifier
     from fewshot.classifiers._multi_label_report import MultiLabelReport
     from fewshot.classifiers._precision import PrecisionTarget
     from fewshot.classifiers._report import Report
+    from fewshot.classifiers._solving import prefers_own_units as prefers_own_units
 else:
     __getattr__, __dir__ = export_lazily(
         __name__,
         {
-            "_kernel_scorer": ["measure_misfit"],
+            "_kernel_scorer": ["explains_clearly_better"],
             "_label_names": ["label_names_in_use"],
             "_multi_label": ["MultiLabelClassifier"],
             "_multi_label_report": ["MultiLabelReport"],
             "_precision": ["PrecisionTarget"],
             "_report": ["Report"],
+            "_solving": ["prefers_own_units"],
         },
     )
 

@@ -95,7 +95,9 @@ def fit_rule(
 
     if outsiders is not None:
         outsider_distances = (to_numpy(outsiders) / factors).min(1)
-        threshold, keep = _separate(known.relative_to(factors), outsider_distances)
+        threshold, share = _separate(known.relative_to(factors), outsider_distances)
+        accepts_all = share == highest_keep(len(known.columns))
+        keep = max(keep, share) if accepts_all else share
     elif keep > highest_keep(len(known.columns)):
         warn(
             f"{len(known.columns)} examples can only place a threshold that accepts about "

@@ -96,7 +96,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             scale = contract.scale if head == "prototypes" else 1.0
         check_scale(scale)
         self.scale = scale
-        self.normalize = contract.normalize if normalize is None else bool(normalize)
+        self._normalize = contract.normalize if normalize is None else bool(normalize)
         self._method = Method(head)
 
     @classmethod
@@ -133,6 +133,11 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
     def head(self) -> str:
         """The name of the head."""
         return self._method.head
+
+    @property
+    def normalize(self) -> bool:
+        """Whether each embedding is scaled to length 1."""
+        return self._normalize
 
     @property
     def chosen_encoder(self) -> str | None:
@@ -278,7 +283,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         With a ``precision`` such as 0.95, ``reject=True`` also withholds unsure answers, so that
         this share of the given answers is right. ``inputs`` must then be a random sample of real
         inputs, with checked labels. The model keeps their embeddings, and sets the target again
-        whenever the examples change. A later call without a ``precision`` keeps the target.
+        whenever the examples change. A later call without a ``precision`` sets it again too.
         """
         with self._changing():
             state = self.get_state()
@@ -323,10 +328,12 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
             per_class=self._method.balanced,
             equal_classes=self._method.balanced and given is None,
             outsiders=outsiders,
-            # The minimum probability of a precision target holds only for the scale that it had.
             scale=None if earlier.target is None else earlier.scale,
         )
-        rule = replace(rule, min_probability=earlier.min_probability, target=earlier.target)
+        if earlier.target is not None:
+            from fewshot.classifiers._precision import fit_cut_again
+
+            rule = fit_cut_again(state.scorer, earlier, rule)
         # The inputs of a precision target stay. Any others give way to the given ones.
         if earlier.target is None and (given or state.examples.checked_labels):
             self._revise(state, rule, **keep_checked(given or Examples(), MAX_KEPT_FOR_THRESHOLD))
@@ -483,7 +490,8 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         label_reader = LabelReader(items)
         hits: list[bool] = []
         for batch, embeddings, _ in self.embed_all(state.examples, loader):
-            truth = self._read_labels(state.examples, label_reader, batch, len(embeddings))
+            truth = label_reader.read(batch, len(embeddings))
+            state.examples.check_label_type(truth)
             answers = state.rule.name_classes(state.scorer.distances(embeddings).argmin(1).tolist())
             hits += map(operator.eq, answers, truth)
         label_reader.finish()
@@ -543,6 +551,13 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         from fewshot.classifiers._label_names import with_picture_names
 
         return with_picture_names(examples, self.encoder)
+
+    def _standardizes(self, examples: ClassExamples) -> bool:
+        if self.encoder is not None or self.head == "prototypes":
+            return self.encoder is not None and super()._standardizes(examples)
+        from fewshot.classifiers._solving import prefers_own_units
+
+        return not prefers_own_units(examples.embeddings, examples.labels)
 
     def solve(self, examples: ClassExamples) -> ClassScorer:
         if self.head == "prototypes" and not self._method.use_label_names:
@@ -630,7 +645,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
 
     def _restore_settings(self, settings: Mapping[str, Any]) -> None:
         self._method = Method(**settings["method"])
-        self.normalize = settings["normalize"]
+        self._normalize = settings["normalize"]
         if not isinstance(self.scale, nn.Parameter):
             self.scale = settings["scale"]
 

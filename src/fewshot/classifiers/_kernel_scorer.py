@@ -51,6 +51,10 @@ _SAMPLE_PER_CLASS = 5
 
 _MAX_CACHED_DISTANCES = 1 << 24
 
+# To be clearly better, a misfit must be lower by this margin, and by the noise of the comparison.
+_MARGIN = 0.02
+_NOISE = 0.5
+
 
 class KernelScorer(ClassScorer):
     """Kernel ridge regression, blended with the class means in the kernel's space.
@@ -308,7 +312,14 @@ def _sample_rows(support: Support) -> Tensor:
     return priorities.argsort(stable=True)[:_SAMPLE_SIZE].sort().values
 
 
-def measure_misfit(labelled: ClassExamples, kind: Kind | None) -> float:
+def explains_clearly_better(first: ClassExamples, second: ClassExamples, kind: Kind | None) -> bool:
+    """Return whether one embedding of some examples explains their labels better than another."""
+    degrees_of_freedom = len(first.labels) * (len(first.classes) - 1)
+    needed_lead = _MARGIN + _NOISE / math.sqrt(degrees_of_freedom)
+    return _measure_misfit(second, kind) - _measure_misfit(first, kind) > needed_lead
+
+
+def _measure_misfit(labelled: ClassExamples, kind: Kind | None) -> float:
     """Return how badly the kernel explains the labels, so that encoders can be compared.
 
     The regression is the mean of a Gaussian process. This is -2 times the logarithm of that

@@ -180,14 +180,18 @@ def fit_rule_for_precision(
         )
     batches = [(distances[is_known], columns[is_known])]
     rule = fit_rule(classes, batches, keep, per_class=per_class, outsiders=outsiders)
+    return _add_cut(rule, distances, columns, precision)
 
+
+def _add_cut(rule: ClassRule, distances: Tensor, columns: Tensor, precision: float) -> ClassRule:
+    """Add the minimum probability that gives a precision, among the answers that a rule accepts."""
     assert rule.scale is not None
     probabilities = to_numpy((-rule.scale * distances).softmax(1))
     answers = rule.decide({"distances": to_numpy(distances), "probabilities": probabilities})
     is_accepted = answers != -1
     is_correct = answers == columns.numpy(force=True)
     target = _fit_target(
-        probabilities.max(1)[is_accepted], is_correct[is_accepted], len(labels), precision
+        probabilities.max(1)[is_accepted], is_correct[is_accepted], len(columns), precision
     )
     details = asdict(target)
     return replace(rule, min_probability=details.pop("min_probability"), target=details)
@@ -198,6 +202,29 @@ def fit_target_again(
 ) -> ClassRule | None:
     """Set a target after the examples have changed, if the kept inputs can still show it."""
     assert earlier.target is not None and earlier.keep is not None
+    precision = earlier.target["precision"]
+    try:
+        distances, labels = _measure_kept(scorer, earlier)
+        return fit_rule_for_precision(
+            scorer, distances, labels, precision, earlier.keep, per_class=per_class
+        )
+    except ValueError:
+        return None
+
+
+def fit_cut_again(scorer: ClassScorer, earlier: ClassRule, rule: ClassRule) -> ClassRule:
+    """Give the earlier target to a rule with another threshold, or else withdraw that target."""
+    assert earlier.target is not None
+    try:
+        distances, labels = _measure_kept(scorer, earlier)
+        columns = scorer.examples.find_columns(labels)
+        return _add_cut(rule, distances, columns, earlier.target["precision"])
+    except ValueError:
+        return replace(rule, target=earlier.target | {"is_stale": True})
+
+
+def _measure_kept(scorer: ClassScorer, earlier: ClassRule) -> tuple[Tensor, list[Label]]:
+    assert earlier.target is not None
     examples = scorer.examples
     # A new class brings inputs of which the checked ones say nothing. A class needs no checked
     # input only if the earlier target already held with it.
@@ -205,16 +232,9 @@ def fit_target_again(
     if not earlier.target["is_stale"]:
         covered.update(earlier.classes)
     if not examples.checked_labels or not covered.issuperset(examples.classes):
-        return None
+        raise ValueError("the kept inputs do not cover the classes")
     own_rows = find_own_rows(scorer, examples.checked, examples.checked_contents)
-    distances, labels = _measure_as_new(scorer, examples.checked, examples.checked_labels, own_rows)
-    precision = earlier.target["precision"]
-    try:
-        return fit_rule_for_precision(
-            scorer, distances, labels, precision, earlier.keep, per_class=per_class
-        )
-    except ValueError:
-        return None
+    return _measure_as_new(scorer, examples.checked, examples.checked_labels, own_rows)
 
 
 def _fit_target(

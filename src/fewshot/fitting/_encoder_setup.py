@@ -16,7 +16,7 @@ from fewshot._core import Device, move_to_device
 from fewshot._data import Items, batch_size_for, first_input, label_keys, preprocess_of, raw_input
 from fewshot._media import Tokenize, look_foreign
 from fewshot._validation import Label, PathLike, warn
-from fewshot.classifiers import PrototypicalClassifier, measure_misfit
+from fewshot.classifiers import PrototypicalClassifier, explains_clearly_better, prefers_own_units
 from fewshot.encoders import ScaledColumns, declare, load_encoder
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -27,9 +27,6 @@ _TEXTS_FOR_LANGUAGE = 1000
 # Two encoders are compared on a sample of the examples.
 _SAMPLE_SIZE = 200
 _MIN_PER_CLASS = 5
-# The default must have a misfit that is lower by this margin, and by the noise of the comparison.
-_MARGIN = 0.02
-_NOISE = 0.5
 
 
 def choose_encoder(
@@ -40,9 +37,9 @@ def choose_encoder(
     With ``compare``, the items have one label each, and two candidates may be tried on them.
     """
     kind = items.kind
-    positions = _sample_positions(items.labels or []) if compare and items.count else []
     if kind is None:  # The items are embeddings already, or measurements.
-        return _choose_scaling(items, positions, device), None
+        return _choose_scaling(items, device, compare), None
+    positions = _sample_positions(items.labels or []) if compare and items.count else []
     if kind.default_encoder is None:
         raise ValueError(f"there is no default encoder for {kind.name}s; name one with --encoder")
     names = [kind.default_encoder]
@@ -79,14 +76,14 @@ def _are_foreign(items: Items, english: nn.Module) -> bool:
     return look_foreign(items.names[::stride], preprocess)
 
 
-def _choose_scaling(items: Items, positions: list[int], device: Device) -> nn.Module | None:
+def _choose_scaling(items: Items, device: Device, compare: bool) -> nn.Module | None:
     """Standardise the columns of a data frame, unless their own units explain the labels better."""
     if not items.feature_columns:
         return None
-    scaled = ScaledColumns.of(move_to_device(items.data, device))
-    if positions and _is_clearly_better(None, scaled, items.select(positions)):
+    rows = move_to_device(items.data, device)
+    if compare and prefers_own_units(rows, items.labels or []):
         return None
-    return scaled
+    return ScaledColumns.of(rows)
 
 
 def _load_available(
@@ -118,18 +115,16 @@ def _sample_positions(labels: Sequence[Label]) -> list[int]:
     return sorted(sample)
 
 
-def _is_clearly_better(first: nn.Module | None, second: nn.Module, sample: Items) -> bool:
+def _is_clearly_better(first: nn.Module, second: nn.Module, sample: Items) -> bool:
     """Return whether the first encoder explains the labels clearly better than the second."""
-    misfits = []
+    embedded = []
     for encoder in (first, second):
         classifier = PrototypicalClassifier(encoder, head="kernel_ridge")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real fit gives these notes for all the examples.
             classifier.fit(sample, batch_size=batch_size_for(encoder))
-        misfits.append(measure_misfit(classifier.examples, sample.kind))
-    degrees_of_freedom = len(sample.data) * (len(classifier.classes) - 1)
-    needed_lead = _MARGIN + _NOISE / math.sqrt(degrees_of_freedom)
-    return misfits[1] - misfits[0] > needed_lead
+        embedded.append(classifier.examples)
+    return explains_clearly_better(embedded[0], embedded[1], sample.kind)
 
 
 def load_given_encoder(encoder: nn.Module | PathLike, device: Device) -> nn.Module:

@@ -98,7 +98,8 @@ def fit(
             other languages get a multilingual encoder. The classifier's ``chosen_encoder`` says
             which it is. A ``(B, D)`` array needs no encoder, because its rows are embeddings. The
             columns of a data frame of numbers are standardised, unless they explain the labels
-            clearly better as they are.
+            clearly better as they are. The model shares a module's weights, so pass a copy of a
+            module that you will go on training.
         head: The head of the :class:`PrototypicalClassifier`. The default is ``"kernel_ridge"``.
         tune: Whether to adapt a copy of the encoder to the examples first. The calibration and
             the estimates of accuracy then come from four-fold cross-validation.
