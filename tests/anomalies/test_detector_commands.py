@@ -201,3 +201,100 @@ def test_pictures_that_are_labelled_otherwise_are_never_good(names, tmp_path):
     for source in (tmp_path, pairs):
         with pytest.raises(ValueError, match="takes every picture for a good one"):
             fewshot.anomalies.fit(source, encoder="conv4-cifar-fs")
+
+
+def fit_detector(good, **options):
+    return fewshot.anomalies.fit(good, encoder="conv4-cifar-fs", false_alarms=0.5, **options)
+
+
+def write_parts_table(folder, header, *cells, name="parts.csv"):
+    """Save a part for each cell, and a table of them beside the parts."""
+    save_parts(folder, range(20, 20 + len(cells)))
+    rows = [f"{number}.png,{cell}" for number, cell in enumerate(cells, 20)]
+    (folder / name).write_text("\n".join([f"path,{header}", *rows]))
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("defect", 0, 1),
+        ("defect", "", "yes"),
+        ("is_anomaly", False, True),
+        ("is_ok", 0, 0),
+        ("label", 0.0, 1.0),
+        ("label", 1, -1),
+        ("category", "smooth", "dented"),
+        ("defect_type", "none", "dent"),
+    ],
+)
+def test_a_table_that_marks_defects_is_not_learned_as_good(header, first, second, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    table = write_parts_table(tmp_path, header, first, second)
+    frame = pandas.read_csv(table)
+    frame["path"] = [str(tmp_path / name) for name in frame["path"]]
+    for source in (table, frame):
+        with pytest.raises(ValueError, match="takes every picture for a good one"):
+            fit_detector(source)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("defect", 0, 0),
+        ("is_ok", True, True),
+        ("label", "bottle", "bottle"),
+        ("label", "good", "OK"),
+        ("flash", 0, 1),
+        ("anomaly_score", 0.1, 0.2),
+    ],
+)
+def test_a_table_of_good_parts_may_have_other_columns(header, first, second, tmp_path):
+    assert len(fit_detector(write_parts_table(tmp_path, header, first, second)).examples.names) == 2
+
+
+def test_roboflows_table_says_which_pictures_are_good(tmp_path):
+    write_parts_table(tmp_path, "smooth,dent", "1,0", "1,0", "0,1", name="_classes.csv")
+    with pytest.raises(ValueError, match="delete the rows of the defects"):
+        fit_detector(tmp_path)
+    write_parts_table(tmp_path, "smooth,dent", "1,0", "1,0", name="_classes.csv")
+    assert len(fit_detector(tmp_path).examples.names) == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("intact", "damaged"),
+        ("Negative", "Positive"),
+        ("Non-cracked", "Cracked"),
+        ("no_rust", "rust"),
+        ("good", "bad"),
+        ("good", "spot"),
+    ],
+)
+def test_folders_of_defects_are_noticed_also_in_a_list_of_files(names, tmp_path):
+    for number, name in enumerate(names):
+        save_parts(tmp_path / name, [number])
+    for source in (tmp_path, sorted(tmp_path.glob("*/*"))):
+        with pytest.raises(ValueError, match="takes every picture for a good one"):
+            fit_detector(source)
+
+
+def test_good_pictures_may_come_from_several_folders(tmp_path):
+    for number, name in enumerate(["days/monday", "days/tuesday", "good", "fail"]):
+        save_parts(tmp_path / name, [number])
+    table = tmp_path / "checked.csv"
+    table.write_text("path,label\ngood/2.png,good\nfail/3.png,good")
+    picked = [tmp_path / "good/2.png", tmp_path / "days/monday/0.png"]
+    for source in (tmp_path / "days", picked, table):
+        assert len(fit_detector(source).examples.names) == 2
+
+
+def test_known_defects_may_have_kinds_but_no_good_parts(tmp_path):
+    good = save_parts(tmp_path / "good", range(3))
+    for header in ("label", "defect"):
+        with pytest.raises(ValueError, match="pass only the defects"):
+            fit_detector(good, defects=write_parts_table(tmp_path, header, 0, 1))
+    for table in [("label", "dent", "spot"), ("label", 1, 2), ("cracked,damaged", "1,0", "0,1")]:
+        detector = fit_detector(good, defects=write_parts_table(tmp_path, *table))
+        assert len(detector.examples.names) == 5

@@ -159,3 +159,32 @@ def test_the_advice_for_a_table_of_outsiders_works(cli, run, photos):
     write_photo_table(folder, header=["a,path"])
     cli(*fit, "--out", "m.pt", "--overwrite", "--outsiders", outsiders)
     assert fewshot.load("m.pt").predict(folder, reject=True) == [None] * 4
+
+
+@pytest.mark.slow
+def test_a_model_that_is_fitted_on_answers_reads_the_same_columns(fitted, cli, tiny):
+    answers = cli("predict", "m.pt", "tickets.csv", "--csv")
+    assert answers.startswith("Head Line,details,label,")
+    Path("answers.csv").write_text(answers)
+    cli("fit", "answers.csv", "--encoder", tiny, "--out", "new.pt")
+    assert [answer.text for answer in fewshot.load("new.pt").answers(Path("tickets.csv"))] == JOINED
+
+    assert "given_text_columns" not in cli("predict", "m.pt", "answers.csv", "--csv")
+    Path("lines.txt").write_text("card z\n")
+    assert cli("predict", "m.pt", "tickets.csv", "lines.txt", "--csv").startswith("text,label,")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "text,answer\ncard a,reject\nloan e,accept",
+        "text,annotation_id,annotator\ncard a,,\nloan e,,",
+    ],
+)
+def test_a_labelling_tools_columns_do_not_discard_new_labels(pool, fitted, cli, tiny):
+    Path("pool.csv").write_text(pool)
+    header, first, second = cli("suggest", "pool.csv", "--encoder", tiny).splitlines()
+    rows = [header, first.replace(",,", ",x,", 1), second.replace(",,", ",y,", 1)]
+    Path("sheet.csv").write_text("\n".join(rows))
+    assert fewshot.fit("sheet.csv", encoder=tiny).classes == ["x", "y"]

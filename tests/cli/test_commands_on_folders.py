@@ -76,3 +76,15 @@ def test_predict_answers_every_row_and_overwrites_no_example(photos, cli, run):
     for sheet in ("photos/fox/0", "photos/rose/1.png"):
         assert "would replace" in cli("predict", "m.pt", "a.csv", "--sheet", sheet, fails=True)
     assert "fewshot export" in cli("fit", "photos", "--out", "m.onnx", fails=True)
+
+
+@pytest.mark.slow
+def test_a_sheet_cannot_become_an_input_of_the_next_command(cli, run, photos):
+    pytest.importorskip("matplotlib")
+    folder = photos("new", {"fox": (200, 0, 0), "rose": (0, 0, 200)}, n=2)
+    cli("fit", folder, "--encoder", run, "--out", "m.pt")
+    for command in (["predict", "m.pt", folder], ["suggest", folder, "--encoder", run]):
+        assert "outside the inputs" in cli(*command, "--sheet", "new/sheet", fails=True)
+    assert not (folder / "sheet.png").exists()
+    cli("predict", "m.pt", folder, "--sheet", "new/sheet.pdf")
+    assert len(cli("predict", "m.pt", folder).splitlines()) == 4

@@ -109,6 +109,7 @@ def test_any_table_gives_its_rows_or_names_the_cause(
                 "several labels": any(set(row[1]) & set(",;|") for row in rows),
                 "spans lines": any("\n" in row[1] for row in rows),
                 "has no rows": not rows,
+                "opens a quote": any("\n" in c and separator in c for row in rows for c in row),
             }
             assert any(cause in str(error) and holds for cause, holds in causes.items()), error
         else:

@@ -268,3 +268,197 @@ def test_an_empty_annotation_means_no_label_and_a_task_without_one_is_left_out(n
     path = write(name, EXPORTS_OF_ONE_PROJECT[name])
     assert learn(path, multi_label=True) == {"a": ("card",), "b": ("loan",), "nothing": ()}
     assert learn(path) == {"a": "card", "b": "loan"}
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_csv_leaves_out_open_tasks_and_those_whose_annotators_disagree(
+    multi_label, learn, write, recwarn
+):
+    rows = ["1,1,1,card,a", "2,2,1,card,a", "3,1,2,loan,b", "4,1,3,card,c", "5,2,3,loan,c"]
+    text = "\n".join(["annotation_id,annotator,id,label,text", *rows, ",,4,loan,waiting"])
+    assert set(learn(write("a.csv", text), multi_label=multi_label)) == {"a", "b"}
+    notes = " ".join(str(note.message) for note in recwarn)
+    assert "annotations that disagree" in notes and "has no annotation" in notes
+
+
+@pytest.mark.filterwarnings("ignore:.*such rows are left out")
+def test_prodigys_answers_count_in_a_csv_too(learn, write):
+    text = "text,label,answer\na,SPAM,accept\nb,SPAM,reject\n"
+    assert learn(write("a.csv", text)) == {"a": "SPAM", "b": "not SPAM"}
+    assert learn(write("a.csv", text + "c,HAM,accept")) == {"a": "SPAM", "c": "HAM"}
+    assert learn(write("a.csv", text + "c,HAM,later")) == {"a": "SPAM", "b": "SPAM", "c": "HAM"}
+
+
+# Stray quotes and headers
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,text,label\n1,"lost card,\n2,need a loan,\n3,screen of 5",\n4,mortgage,',
+        'name,text,label\nAnn,"lost card,\nBo,screen of 5",\nCy,mortgage,',
+        'text,label\n"lost card,\nneed a loan,\nscreen of 5",\nmortgage,',
+        'text\tnote\n"lost card\t\nscreen of 5"\t\nmortgage\t',
+        'id, text\n1, "lost card\n2, need a loan\n3, screen of 5"\n4, mortgage',
+        'name, text\nAnn, "lost card\nBo, screen of 5"\nCy, mortgage',
+    ],
+)
+def test_stray_quotes_are_refused_beside_empty_cells_and_spaces(text, text_model, write):
+    with pytest.raises(ValueError, match="line 2 opens a quote"):
+        text_model.predict(write("a.csv", text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'text,label\n"Hi,\nmy card is lost",\nmortgage,',
+        'text,label\n"Hi,\nmy card is lost\nThanks,\nBo",\nmortgage,',
+        'text,label\n"Hi,\nmy card is lost,\nthanks",\n"well, a loan",',
+        'text,label\n"Hi,\nmy card is lost,\nthanks",card\nmortgage,loan',
+        'id,text,label\n1,"Hi,\nmy card is lost,\nthanks",\n2,mortgage,',
+        'id, text\n1, "Hi Ann\nwell, it came"\n2, mortgage',
+    ],
+)
+def test_a_letter_is_one_text(text, text_model, write):
+    assert len(text_model.predict(write("a.csv", text))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ("Feedback\nmy card is lost\nQuestion\nI need a loan", "Feedback"),
+        ("id,subject\n1,Question\n2,my card is lost\n3,I need a loan", "subject"),
+        ("Feedback,note\nmy card is lost,\nQuestion,\nI need a loan,", "Feedback"),
+    ],
+)
+def test_a_row_of_data_does_not_become_the_header(text, column, text_model, write):
+    path = write("a.csv", text)
+    with pytest.raises(ValueError, match=r"look like data.*--text-column"):
+        text_model.predict(path)
+    assert len(text_model.predict(fewshot.read_table(path, text_column=column))) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*is taken for the header")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Our messages\nQuestion\na\nb",
+        "Our messages\nExported today\n\nQuestion\na\nb",
+        "Our messages\nExported today\nname,Question\nAnn,a\nBo,b",
+        "Exported,today\nBy,Ann\nid,Question\n1,a\n2,b",
+        "Exported,today\nBy,Ann\ntext,label\na,x\nb,y",
+    ],
+)
+def test_a_title_above_the_header_is_left_out(text, text_model, write):
+    assert [answer.text for answer in text_model.answers(write("a.csv", text))] == ["a", "b"]
+
+
+# Lists and columns of labels
+
+
+def write_labels(write, *cells):
+    rows = [f"{text}\t{cell}" for text, cell in zip("abc", cells, strict=True)]
+    return write("a.tsv", "\n".join(["text\tlabel", *rows]))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("[np.str_('0'), np.str_('2')]", "[np.str_('1')]", "[]"),
+        ("[np.int64(0), np.int64(2)]", "[np.int64(1)]", "[]"),
+        ("(1, 0, 1)", "(0, 1, 0)", "(0, 0, 0)"),
+        ("[True, False, True]", "[false, true, false]", "[np.False_, np.False_, np.False_]"),
+        ("1,0,1", "0,1,0", "0,0,0"),
+        ("[1, 0, 1]", "[0, 1, 0]", "[]"),
+        ("{'0', '2'}", "{'1'}", "set()"),
+        ("(0, 2)", "(1,)", "()"),
+    ],
+)
+def test_a_list_is_read_however_python_wrote_it(cells, learn, write):
+    labels = learn(write_labels(write, *cells), multi_label=True)
+    assert labels == {"a": ("0", "2"), "b": ("1",), "c": ()}
+
+
+@pytest.mark.parametrize(
+    ("cells", "multi_label", "cause"),
+    [
+        (("[cat, dog]", "[cat]", "[dog]"), True, "write a list with quotes"),
+        (("[cat, dog]", "[cat]", "[dog]"), False, "has several labels"),
+        (("[1, 0, 0]", "[0, 1]", "[1]"), True, "equally long"),
+    ],
+)
+def test_a_list_that_cannot_be_read_is_refused(cells, multi_label, cause, learn, write):
+    with pytest.raises(ValueError, match=cause):
+        learn(write_labels(write, *cells), multi_label=multi_label)
+
+
+def test_names_with_brackets_and_the_labels_0_and_1_are_not_such_lists(learn, write):
+    names = ("(0, 5]", "1,0", "[unknown]")
+    assert tuple(learn(write_labels(write, *names)).values()) == names
+    labels = learn(write_labels(write, "0,1", "1", "tax (EU),0"), multi_label=True)
+    assert labels == {"a": ("0", "1"), "b": ("1",), "c": ("0", "tax (EU)")}
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_roboflows_column_of_unlabelled_pictures_is_no_class(multi_label, photos, pixel_encoder):
+    folder = photos("export", {"train": (99, 0, 0)}, n=3) / "train"
+    rows = ["filename, Unlabeled, cat, dog", "0.png, 1, 0, 0", "1.png, 0, 1, 0", "2.png, 0, 0, 1"]
+    (folder / "_classes.csv").write_text("\n".join(rows))
+    with pytest.warns(UserWarning, match="a 1 under 'Unlabeled'"):
+        model = fewshot.fit(folder, encoder=pixel_encoder, multi_label=multi_label)
+    assert model.classes == ["cat", "dog"]
+
+
+def test_one_column_of_0_and_1_among_others_is_not_taken_for_the_labels(learn, write):
+    table = write("a.csv", "text,price,target\na,1,0\nb,1,1")
+    with pytest.raises(ValueError, match="rename 'target'"):
+        learn(table, multi_label=True)
+    assert learn(table) == {"a": "0", "b": "1"}
+    table = write("a.csv", "id,text,target\n0,a,0\n1,b,1")
+    assert learn(table, multi_label=True) == {"a": ("0",), "b": ("1",)}
+
+
+# Masks
+
+
+def save_pictures(folder, pattern, *, are_masks=False):
+    for number in range(3):
+        path = folder / pattern.format(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture = Image.effect_noise((64, 64), 40)
+        if are_masks:
+            picture = Image.new("L", (64, 64))
+            picture.paste(255, (8, 8, 24 + 8 * number, 40))
+        picture.save(path)
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"),
+    [
+        ("cat/images/{}.jpg", "cat/labels/{}.png"),
+        ("cat/frames/{}.png", "cat/masks/{}.jpg"),
+        ("cat/{}.jpg", "cat/annotations/{}.png"),
+        ("cat/{}.jpg", "cat/gt/{}.png"),
+        ("cat/{}.jpg", "cat/mask_{}.png"),
+        ("cat/{}_image.png", "cat/{}_mask.png"),
+        ("cat/{}.jpg", "masks/{}.png"),
+    ],
+)
+def test_masks_are_refused_wherever_they_lie(photo, mask, pixel_encoder, tmp_path):
+    save_pictures(tmp_path, "dog/d{}.jpg")
+    save_pictures(tmp_path, photo)
+    save_pictures(tmp_path, mask, are_masks=True)
+    for fit in (fewshot.fit, fewshot.anomalies.fit):
+        with pytest.raises(ValueError, match="a picture and its mask"):
+            fit(tmp_path, encoder=pixel_encoder)
+
+
+@pytest.mark.filterwarnings("ignore:.*count only once")
+@pytest.mark.parametrize("are_drawings", [False, True])
+def test_a_class_may_be_called_masks(are_drawings, pixel_encoder, tmp_path):
+    for pattern in ("hats/{}.png", "masks/{}.png", "masks/mask_{}.png"):
+        save_pictures(tmp_path, pattern, are_masks=are_drawings)
+    if are_drawings:  # The same drawing must not be in both classes.
+        for path in tmp_path.glob("hats/*"):
+            Image.open(path).point(lambda value: value // 2).save(path)
+    assert fewshot.fit(tmp_path, encoder=pixel_encoder).classes == ["hats", "masks"]

@@ -49,6 +49,7 @@ class Grid:
         separator: What separates the cells in the file, or ``None`` for a workbook.
         sheet: The name of the sheet, if the workbook has several.
         uncalculated: The row number and column index of each formula that has no stored result.
+        is_spaced: Whether a space follows the separators, as in "id, text".
     """
 
     header: list[str]
@@ -57,6 +58,7 @@ class Grid:
     separator: str | None = None
     sheet: str | None = None
     uncalculated: list[tuple[int, int]] = field(default_factory=list)
+    is_spaced: bool = False
 
 
 class _FileRow(NamedTuple):
@@ -141,22 +143,48 @@ def _find_header(unit: str, rows: list[_FileRow], score_header: ScoreHeader) -> 
         return first
 
     def has_same_shape(row: _FileRow) -> bool:
-        width = len(best.cells)
-        return len(row.cells) == width and _count_filled(row) >= min(2, width)
+        n_needed = min(2, _count_filled(best))
+        return len(row.cells) == len(best.cells) and _count_filled(row) >= n_needed
 
     above = [row for row in rows if row.first_line < best.first_line]
-    similar = list(takewhile(has_same_shape, reversed(above)))
-    if not similar:
-        return best
-    topmost = similar[-1]
-    looks_like_data = any(is_sentence(cell) and not score_header([cell]) for cell in best.cells)
-    if score_header(topmost.cells) or (looks_like_data and len(similar) > 2):
-        return topmost
-    warn(
-        f"{unit} {best.first_line} is taken for the header, so the rows above it are left out; "
-        "if those rows are data, put a header on top, or pass --no-header"
-    )
+    adjacent = list(takewhile(has_same_shape, reversed(above)))
+    if adjacent:
+        topmost = adjacent[-1]
+        looks_like_data = any(is_sentence(cell) and not score_header([cell]) for cell in best.cells)
+        if score_header(topmost.cells) or (looks_like_data and len(adjacent) > 2):
+            return topmost
+
+    similar = list(filter(has_same_shape, above))
+    # A title has one line, or a gap below it. A header seldom holds a number.
+    follows_data = bool(adjacent) and len(similar) > 1
+    holds_data = bool(similar) and any(map(is_number, best.cells))
+    if (follows_data or holds_data) and not _is_clearly_header(best, rows, score_header):
+        name = next(cell for cell in best.cells if score_header([cell]))
+        raise ValueError(
+            f"{unit} {best.first_line} holds {name!r}, so it could be the header, but the rows "
+            "above it look like data; name the column to read as the real header spells it, with "
+            "--text-column or --path-column (text_column or path_column in fewshot.read_table), "
+            "or pass --no-header if there is none"
+        )
+    if adjacent:
+        warn(
+            f"{unit} {best.first_line} is taken for the header, so the rows above it are left "
+            "out; if those rows are data, put a header on top, or pass --no-header"
+        )
     return best
+
+
+def _is_clearly_header(row: _FileRow, rows: list[_FileRow], score_header: ScoreHeader) -> bool:
+    """Return whether a row has a named column, two known names, or a word above numbers."""
+    known = {cell for cell in row.cells if score_header([cell])}
+    if score_header(row.cells) >= NAMED_SCORE or len(known) > 1:
+        return True
+    below = [other.cells for other in rows if other.first_line > row.first_line]
+    for index, name in enumerate(row.cells):
+        column = [cells[index] for cells in below if index < len(cells) and cells[index]]
+        if name and not is_number(name) and column and all(map(is_number, column)):
+            return True
+    return False
 
 
 def _find_best_row(rows: list[_FileRow], score_header: ScoreHeader) -> _FileRow:
@@ -244,11 +272,14 @@ def split_cells(path: Path, text: str, score_header: ScoreHeader, *, has_header:
             if not score_header(header):
                 split = re.compile(f"[{_SEPARATORS}]").split
                 _refuse_late_header(path, map(split, lines[_MAX_ROWS_TO_HEADER:]), score_header)
+            is_spaced = f"{separator} " in lines[header_row.first_line - 1]
+            is_spaced = is_spaced and not any(separator in name for name in header)
             first_line = header_row.last_line + 1
             width_source = f"the header on line {header_row.first_line}"
         else:
             separator = _choose_separator_by_width(path, samples)
             header = number_columns(_find_usual_width(samples[separator])[0])
+            is_spaced = all(f"{separator} " in line for line in lines if line.strip())
             first_line = 2 if lines[0].startswith("sep=") else 1  # Excel's hint is not a row.
             width_source = "most other rows"
 
@@ -261,7 +292,7 @@ def split_cells(path: Path, text: str, score_header: ScoreHeader, *, has_header:
                     f"quotes around values that hold the separator, {separator!r}"
                 )
     rows, blank_rows = _collect_rows(header, file_rows, has_header)
-    return Grid(header, rows, blank_rows, separator)
+    return Grid(header, rows, blank_rows, separator, is_spaced=is_spaced)
 
 
 def _choose_separator_by_header(

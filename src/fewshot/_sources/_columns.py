@@ -169,6 +169,11 @@ def text_column(names: Collection[str]) -> str | None:
     return None
 
 
+def is_label_column(name: str) -> bool:
+    """Return whether a column has one of the known names for a column of labels."""
+    return _ROLE_OF.get(_simplify(name)) == "label"
+
+
 def match_name(records: Records, name: str) -> list[str]:
     """Return the column with exactly this name, or else those that have it in any letter case."""
     if name in records.header:
@@ -254,6 +259,8 @@ def _choose_label_columns(
             raise _UnclearColumn(f"cannot have both the item and its label in {columns[0]!r}")
         if options.label is None and records.is_flat_label_studio:
             _refuse_imported_labels(records, item, columns[0])
+        if options.label is None and options.multi_label and records.label_column is None:
+            _refuse_one_of_several_flags(records, options, item, columns[0])
         return Columns(item, label=columns[0])
     # Without a header, a column of 0 and 1 has no name to give to its class.
     one_hot = _find_one_hot_columns(records, options, item) if options.has_header else []
@@ -277,6 +284,20 @@ def _refuse_imported_labels(records: Records, item: Collection[str], label: str)
             f"{records.path} comes from Label Studio, and the choices that were made there could "
             f"be in {_join_names([label, *rivals])}; name their column with --label-column "
             "(label_column in fewshot.read_table)"
+        )
+
+
+def _refuse_one_of_several_flags(
+    records: Records, options: ColumnOptions, item: Collection[str], label: str
+) -> None:
+    """Among columns of 0 and 1, one with a name such as "target" may stand for one label."""
+    one_hot = _find_one_hot_columns(records, options, item)
+    flags = [column for column in one_hot if not _is_bookkeeping(column)]
+    if label in flags and len(flags) > 1:
+        raise ValueError(
+            f"{records.path} could have its labels in {label!r}, or in the columns of 0 and 1, "
+            f"{_join_names(flags)}; to use all of those, rename {label!r}, and otherwise name it "
+            "with --label-column (label_column in fewshot.read_table)"
         )
 
 
@@ -363,7 +384,7 @@ def _is_class_of_its_column(records: Records, options: ColumnOptions, column: st
 def holds_sentences(values: Sequence[str]) -> bool:
     """Return whether most of these cells are running text."""
     sample = values[:_SAMPLE_SIZE]
-    sentences = [cell for cell in sample if is_sentence(cell) and not cell.startswith(("[", "{"))]
+    sentences = [cell for cell in sample if is_sentence(cell) and cell[0] not in "[({"]
     return len(sentences) > len(sample) / 2
 
 
@@ -462,8 +483,7 @@ def _find_unused_candidates(
         unused["label"] = [
             column
             for column, name in records.header.items()
-            if column not in used
-            and (_ROLE_OF.get(_simplify(name)) == "label" or _holds_classes(records, column))
+            if column not in used and (is_label_column(name) or _holds_classes(records, column))
         ]
     return unused
 

@@ -37,8 +37,12 @@ _MIN_ROWS_TO_DOUBT = 20  # In a smaller table, one example per class is nothing 
 _LIST_OPENERS = ("[", "(", "{")
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _QUOTED_LIST = re.compile(rf"[\[({{]\s*(?:{_QUOTED})(?:[\s,]+(?:{_QUOTED}))*[\s,]*[\])}}]")
-_NUMBER_LIST = re.compile(r"\[[0-9 ]+\]")
-_LIST_OF_0_AND_1 = re.compile(r"\[\s*[01](\.0?)?([\s,]+[01](\.0?)?)+\s*\]")
+_NUMBER_LIST = re.compile(r"\[[0-9, ]+\]")
+_NUMBER_TUPLE = re.compile(r"\([0-9, ]*\)|\{[0-9, ]+\}|set\(\)")
+_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[0-9.]+)\)|np\.(True|False)_")
+_FLAG = r"(?:[01](?:\.0?)?|[Tt]rue|[Ff]alse)"
+_FLAGS = re.compile(rf"\s*{_FLAG}(?:[\s,;|]+{_FLAG})+\s*")
+_BRACKETED = re.compile(r"\[[^][]*\]|\([^()]*\)|\{[^{}]*\}")
 
 
 def split_labels(cell: str, separator: str | None = None) -> list[str] | None:
@@ -68,23 +72,61 @@ def find_placeholders(cells: Iterable[str]) -> set[str]:
     return words | marks if all(map(_PLACEHOLDER_MARKS.fullmatch, marks)) else words
 
 
-def read_indicators(cells: Iterable[str]) -> dict[str, list[str]]:
-    """If the cells are equally long lists of 0 and 1, map each to the positions of its ones.
+def respell_lists(cells: Iterable[str], multi_label: bool) -> dict[str, list[str]]:
+    """Return the labels of those cells that cannot be read by themselves.
 
-    >>> read_indicators(["[1, 0, 1]"]), read_indicators(["[0, 1]", "[1]"])
+    These are equally long lists of 0 and 1, whose labels are the positions of their ones. With
+    ``multi_label``, they are also Python's tuples and sets of numbers.
+
+    >>> respell_lists(["[1, 0, 1]"], False), respell_lists(["[0, 1]", "[1]"], False)
     ({'[1, 0, 1]': ['0', '2']}, {})
+    >>> respell_lists(["(4, 27)", "set()"], True)
+    {'(4, 27)': ['4', '27'], 'set()': []}
     """
-    digits = {}
-    for cell in set(cells):
-        if not _LIST_OF_0_AND_1.fullmatch(cell):
-            return {}
-        digits[cell] = re.findall(r"(?<!\.)[01]", cell)
-    if len(set(map(len, digits.values()))) != 1:
-        return {}
-    return {
-        cell: [str(position) for position, digit in enumerate(row) if digit == "1"]
-        for cell, row in digits.items()
-    }
+    distinct = list(dict.fromkeys(cells))
+    lists = {}
+    if multi_label:
+        for cell in filter(_NUMBER_TUPLE.fullmatch, distinct):
+            if not has_repeated_flags(cell) and not re.fullmatch(r"\([0-9]+\)", cell):
+                lists[cell] = re.findall("[0-9]+", cell)
+    filled = [cell for cell in distinct if cell not in ("[]", "()", "set()")]
+    flags = {cell: _read_flags(cell) for cell in filled}
+    if len(set(map(len, flags.values()))) != 1 or not all(flags.values()):
+        return lists
+    # In other spellings, a lone "0, 1" names two labels, and one label may be the number "1,0".
+    are_plain_lists = filled == distinct and all(cell.startswith("[") for cell in filled)
+    are_positions = len(filled) > 1 or has_repeated_flags(filled[0])
+    are_lists = multi_label or all(cell.startswith("[") for cell in filled)
+    if are_plain_lists or (are_lists and are_positions):
+        for cell, row in flags.items():
+            lists[cell] = [str(position) for position, is_set in enumerate(row) if is_set]
+    return lists
+
+
+def has_repeated_flags(cell: str) -> bool:
+    """Return whether a cell such as ``[1, 0, 0]`` can only mark positions, and not name labels."""
+    flags = _read_flags(cell)
+    return len(set(flags)) < len(flags)
+
+
+def _read_flags(cell: str) -> list[bool]:
+    """Return the values in a cell that lists only 0 and 1, or else an empty list."""
+    content = _unwrap_numpy(cell)
+    if content[:1] + content[-1:] in ("[]", "()"):
+        content = content[1:-1]
+    if not _FLAGS.fullmatch(content):
+        return []
+    return [flag.startswith(("1", "T", "t")) for flag in re.findall(_FLAG, content)]
+
+
+def _unwrap_numpy(cell: str) -> str:
+    """Turn ``[np.str_('cat')]``, as NumPy 2 writes it, into ``['cat']``."""
+    return _NUMPY_SCALAR.sub(r"\1\2", cell)
+
+
+def is_split_inside_brackets(cell: str, separator: str) -> bool:
+    """Return whether a separator would tear brackets apart, as in ``[cat, dog]``."""
+    return any(separator in bracketed for bracketed in _BRACKETED.findall(cell))
 
 
 def is_list(cell: str) -> bool:
@@ -129,10 +171,11 @@ def _parse_list(cell: str) -> list[str] | None:
     try:
         value = json.loads(cell)
     except (ValueError, RecursionError):
-        if _QUOTED_LIST.fullmatch(cell):
-            return [quoted[1:-1] for quoted in re.findall(_QUOTED, cell)]
-        if _NUMBER_LIST.fullmatch(cell):
-            return cell[1:-1].split()
+        plain = _unwrap_numpy(cell)
+        if _QUOTED_LIST.fullmatch(plain):
+            return [quoted[1:-1] for quoted in re.findall(_QUOTED, plain)]
+        if _NUMBER_LIST.fullmatch(plain):
+            return re.findall("[0-9]+", plain)
         return [cell]  # A class may be called "[unknown]".
     if isinstance(value, dict):
         value = value.get("choices")  # Label Studio stores several choices under this key.
@@ -145,11 +188,12 @@ def _parse_list(cell: str) -> list[str] | None:
 def find_joined_labels(labels: Collection[str]) -> dict[str, str]:
     """Find labels such as ``a#b`` whose parts are all labels too. Return the mark in each."""
     distinct = dict.fromkeys(labels)
+    names = {label.strip("[]") for label in distinct}  # A list may lack its quotes: [a, b].
     joined = {}
     for label in distinct:
         for mark in _JOINING_MARKS:
-            parts = _split_at(label, mark)
-            if parts and all(part in distinct for part in parts):
+            parts = _split_at(label.strip("[]"), mark)
+            if parts and all(part in names for part in parts):
                 joined[label] = mark
     return joined
 

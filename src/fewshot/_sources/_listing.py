@@ -20,7 +20,6 @@ from fewshot._media import (
     TEXTS,
     Kind,
     TextFile,
-    have_one_size,
     is_hidden_or_system,
 )
 from fewshot._sources._cells import is_table_file, read_text, refuse_other_file
@@ -32,6 +31,7 @@ from fewshot._sources._columns import (
     kind_of_files,
 )
 from fewshot._sources._labels import UNLABELLED, refuse_two_spellings
+from fewshot._sources._masks import refuse_masks
 from fewshot._sources._records import is_fasttext, parse_fasttext
 from fewshot._sources._table import (
     MAX_SHOWN,
@@ -46,7 +46,7 @@ from fewshot._sources._table import (
 )
 from fewshot._validation import PathLike, check_integers, warn
 
-_ROBOFLOW_TABLE = "_classes.csv"  # One of Roboflow's exports puts this table beside the images.
+ROBOFLOW_TABLE = "_classes.csv"  # One of Roboflow's exports puts this table beside the images.
 _MAX_DEPTH = 100  # folders inside each other
 
 # These patterns match folder names in lower case, such as "train", "seg_test" and "val-images".
@@ -61,11 +61,6 @@ _USUAL_SUFFIX = "([ _-]?(set|data|images?|imgs?))?"
 _BESIDE_SPLITS = re.compile(
     r"(.*[ _-])?(pred(ict(ion)?)?|inference|unlabell?ed|unsup|extra|sample|example|all|raw"
     r"|original|backup|image|img|mask|annotation|label|ground[ _-]?truth)s?([ _-].*)?"
-)
-
-# In a path, these mark a mask or its photo, as in "a_mask.png", "masks/a.png" and "images/a.jpg".
-_MASK_MARKS = re.compile(
-    r"[ _.-](mask|seg|segmentation|gt|label)$|(?<=[/\\])(masks?|images?|imgs?|ground_truth)[/\\]"
 )
 
 
@@ -232,8 +227,8 @@ def find_table(source: PathLike, labelled: bool) -> Table | None:
     path = check_exists(source)
     if not path.is_dir():
         return None if kind_of_files([path.name]) else as_table(path)
-    if (path / _ROBOFLOW_TABLE).is_file() and not subfolders(path):
-        return as_table(path / _ROBOFLOW_TABLE)
+    if (path / ROBOFLOW_TABLE).is_file() and not subfolders(path):
+        return as_table(path / ROBOFLOW_TABLE)
     return None
 
 
@@ -333,7 +328,7 @@ def _list_class_folders(folder: Path, kind: Kind | None) -> Listing:
         )
     _refuse_split_among_classes(class_folders)
     if kind is IMAGES:
-        refuse_masks(folder, files_by_class.values())
+        refuse_masks(folder, list(files_by_class.values()))
 
     labels = {path: _to_label(path.name) for path in class_folders}
     refuse_two_spellings(folder, labels.values())
@@ -358,24 +353,6 @@ def _leave_out_unlabelled(folders: list[Path]) -> list[Path]:
 def _to_label(folder_name: str) -> str:
     # macOS stores the accents in file names decomposed, but keyboards type them composed.
     return unicodedata.normalize("NFC", folder_name)
-
-
-def refuse_masks(folder: Path, files_of_classes: Iterable[list[str]]) -> None:
-    """Refuse two images of one class that are named like a photo and its mask."""
-    for files in files_of_classes:
-        first_files: dict[str, str] = {}
-        for file in files:
-            photo_name = _MASK_MARKS.sub("", file.rpartition(".")[0].lower())
-            first = first_files.setdefault(photo_name, file)
-            if first == file:
-                continue
-            # Without a mark in its name, a picture is taken for a mask only if its size fits.
-            is_marked = Path(first).stem.lower() != Path(file).stem.lower()
-            if is_marked or have_one_size(first, file):
-                raise ValueError(
-                    f"{first} and {file} look like a picture and its mask or its copy; move the "
-                    f"masks and copies out of {folder}, or give different pictures different names"
-                )
 
 
 def _refuse_loose_files(folder: Path, misplaced: list[str], kind: Kind) -> NoReturn:
@@ -500,7 +477,7 @@ def _match_split_names(folders: list[Path]) -> dict[Path, str]:
 
 
 def _holds_classes(folder: Path) -> bool:
-    return bool(subfolders(folder)) or (folder / _ROBOFLOW_TABLE).is_file()
+    return bool(subfolders(folder)) or (folder / ROBOFLOW_TABLE).is_file()
 
 
 def _skip_repeated_name(folder: Path) -> Path:

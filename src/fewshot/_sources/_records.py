@@ -8,7 +8,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +29,10 @@ from fewshot._sources._cells import (
 
 _JsonObject = Mapping[str, object]
 
+DISPUTED = "has annotations that disagree"
+
 _EXAMPLE_RECORD = '{"text": "...", "label": "..."}'
+_LABEL_STUDIO_COLUMNS = {"annotation_id", "annotator"}
 _PRODIGY_ANSWERS = ("accept", "reject", "ignore")
 _FASTTEXT_LABEL = re.compile(r"(?:^|\s)__label__([^\s,]+)(?=\s|$)")
 _MIN_TEXTS_WITH_ONE_START = 3
@@ -72,7 +75,7 @@ class Records:
     @property
     def is_flat_label_studio(self) -> bool:
         """Whether this is Label Studio's CSV or JSON-MIN export, with a row for each annotation."""
-        return self.header.keys() >= {"annotation_id", "annotator"}
+        return self.header.keys() >= _LABEL_STUDIO_COLUMNS
 
     def locate(self, number: int) -> str:
         """Return where the user finds a row, as in "a.csv, line 3"."""
@@ -108,7 +111,20 @@ def read_records(
         grid = split_cells(path, text, score_header, has_header=has_header)
     header = _name_distinctly(grid.header)
     rows = {number: dict(zip(header, cells, strict=True)) for number, cells in grid.rows.items()}
-    return Records(path, header, rows, "row" if suffix in WORKBOOK_SUFFIXES else "line", grid)
+    records = Records(path, header, rows, "row" if suffix in WORKBOOK_SUFFIXES else "line", grid)
+    if "given_label" in header:  # predict or suggest wrote this table, with labels of its own.
+        return records
+    if header.keys() & {"label", "accept"} and _is_prodigy(rows.values()):
+        return _read_prodigy(records)
+    return _discard_open_tasks(records)
+
+
+def find_tool_columns(rows: Sequence[Mapping[str, str]]) -> set[str]:
+    """Return the columns by which a table of these rows would be taken for a tool's export."""
+    columns = {"answer"} if _is_prodigy(rows) else set()
+    if any(row.keys() >= _LABEL_STUDIO_COLUMNS for row in rows):
+        columns.add("annotation_id")
+    return columns
 
 
 def _name_distinctly(names: list[str]) -> dict[str, str]:
@@ -147,7 +163,8 @@ def _read_json(path: Path, score_header: ScoreHeader) -> Records:
     if _is_label_studio(objects.values(), score_header):
         return _read_label_studio(path, objects, unit)
     if _is_prodigy(objects.values()):
-        return _read_prodigy(path, objects, unit)
+        named = {number: _name_options(record) for number, record in objects.items()}
+        return _read_prodigy(_make_records(path, named, unit))
     return _discard_open_tasks(_make_records(path, objects, unit))
 
 
@@ -267,7 +284,7 @@ def _read_label_studio(path: Path, tasks: Mapping[int, _JsonObject], unit: str) 
         if opinions:
             choices_by_task[number] = opinions[0]
         if any(opinion != opinions[0] for opinion in opinions):
-            discarded[number] = "has annotations that disagree"
+            discarded[number] = DISPUTED
     questions = sorted({question for choices in choices_by_task.values() for question in choices})
 
     flat_tasks = {}
@@ -310,7 +327,7 @@ def _collect_choices(task: _JsonObject) -> list[dict[str, list[str]]]:
 
 
 def _discard_open_tasks(records: Records) -> Records:
-    """In its JSON-MIN export, a task that nobody has annotated keeps any imported label."""
+    """In its flat exports, a task that nobody has annotated keeps any imported label."""
     if not records.is_flat_label_studio:
         return records
     open_tasks = [number for number, row in records.rows.items() if not row.get("annotation_id")]
@@ -325,10 +342,8 @@ def _is_prodigy(objects: Iterable[_JsonObject]) -> bool:
     return bool(answers) and all(answer in _PRODIGY_ANSWERS for answer in answers)
 
 
-def _read_prodigy(path: Path, objects: Mapping[int, _JsonObject], unit: str) -> Records:
+def _read_prodigy(records: Records) -> Records:
     """Read its two forms: a "label" to confirm, and a list of chosen options under "accept"."""
-    named = {number: _name_options(record) for number, record in objects.items()}
-    records = _make_records(path, named, unit)
     discarded = {
         number: f"has the answer {row['answer']!r}"
         for number, row in records.rows.items()
@@ -344,7 +359,7 @@ def _read_prodigy(path: Path, objects: Mapping[int, _JsonObject], unit: str) -> 
     if "accept" not in records.header:
         return replace(records, discarded=discarded)
     for row in records.rows.values():  # One data set can hold both forms.
-        row.setdefault("accept", row.get("label", ""))
+        row["accept"] = row.get("accept") or row.get("label", "")
     return replace(records, label_column="accept", discarded=discarded)
 
 

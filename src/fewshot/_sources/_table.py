@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from fewshot._media import Kind, TextFile
-from fewshot._sources._cells import QUOTE_ADVICE, from_cell, is_number, is_table_file
+from fewshot._sources._cells import from_cell, is_number, is_table_file
 from fewshot._sources._columns import (
     ColumnOptions,
     Columns,
@@ -23,19 +23,24 @@ from fewshot._sources._columns import (
 )
 from fewshot._sources._labels import (
     ONE_LABEL_ADVICE,
+    SEPARATOR_OPTION,
+    UNLABELLED,
     are_nearly_all_different,
     find_joined_labels,
     find_placeholders,
     find_separator,
+    has_repeated_flags,
     is_list,
+    is_split_inside_brackets,
     normalize,
-    read_indicators,
+    respell_lists,
     split_labels,
     warn_if_names_are_split,
     warn_of_doubtful_label_sets,
     warn_of_doubtful_labels,
 )
-from fewshot._sources._records import Records, read_records
+from fewshot._sources._quotes import refuse_swallowed_rows
+from fewshot._sources._records import DISPUTED, Records, read_records
 from fewshot._validation import PathLike, warn
 
 MAX_SHOWN = 200  # characters of a path, because a user may pass a long text by mistake
@@ -269,7 +274,7 @@ def table_rows(
     _refuse_uncalculated_formulas(records, columns)
     if not records.rows:
         raise ValueError(f"{table} has no rows under its header; add one row per {kind.name}")
-    _check_for_swallowed_rows(records, columns)
+    refuse_swallowed_rows(records, columns)
 
     rows = {number: _make_row(records, number, columns) for number in records.rows}
     if labelled:
@@ -336,6 +341,7 @@ def _add_labels(table: Table, columns: Columns, rows: dict[int, Row]) -> list[Ro
     """Return the rows that have a label, with that label, and count the others in a note."""
     multi_label = table.options.multi_label
     records = _clean_labels(table.records, columns.label, multi_label)
+    records = _discard_disagreements(records, columns.label, rows)
     table = replace(table, records=records)
     separator = choose_separator(table, columns)
     labelled = []
@@ -376,7 +382,7 @@ def _clean_labels(records: Records, column: str | None, multi_label: bool) -> Re
     if multi_label:
         _refuse_untouched_rows(records, column)
     placeholders = find_placeholders(records.values[column])
-    indicators = read_indicators(set(records.values[column]) - placeholders)
+    lists = respell_lists(set(records.values[column]) - placeholders, multi_label)
     rows = dict(records.rows)
     discarded = dict(records.discarded)
     for number, cells in records.rows.items():
@@ -387,9 +393,31 @@ def _clean_labels(records: Records, column: str | None, multi_label: bool) -> Re
             rows[number] = cells | {column: "[]"}  # The one label of Prodigy's question is absent.
         elif multi_label and not cell and cells.get("annotation_id"):
             rows[number] = cells | {column: "[]"}  # Label Studio's annotator chose nothing.
-        elif cell in indicators:
-            rows[number] = cells | {column: str(indicators[cell])}
+        elif cell in lists:
+            rows[number] = cells | {column: str(lists[cell])}
+        elif multi_label and has_repeated_flags(cell):
+            raise ValueError(
+                f"{records.locate(number)} has {cell[:60]!r} as its labels, but not every row has "
+                "a list of 0 and 1 of that length; make the lists equally long, or name the labels"
+            )
     return replace(records, rows=rows, discarded=discarded)
+
+
+def _discard_disagreements(records: Records, column: str | None, rows: dict[int, Row]) -> Records:
+    """Label Studio's flat exports have a row for each annotation, with the id of its task."""
+    if column is None or not records.is_flat_label_studio:
+        return records
+    tasks = {
+        number: (row.cells.get("id"), row.item)
+        for number, row in rows.items()
+        if number not in records.discarded
+    }
+    opinions: dict[object, set[frozenset[str]]] = {}
+    for number, task in tasks.items():
+        labels = split_labels(records.rows[number].get(column, "")) or []
+        opinions.setdefault(task, set()).add(frozenset(labels))
+    disputed = [number for number, task in tasks.items() if len(opinions[task]) > 1]
+    return replace(records, discarded=records.discarded | dict.fromkeys(disputed, DISPUTED))
 
 
 def _refuse_untouched_rows(records: Records, column: str) -> None:
@@ -416,7 +444,14 @@ def _find_reason_to_discard(
         is_last = number == next(reversed(records.rows))
         if is_last and row.item.lower() in _TOTALS and is_number(label):
             return "holds the sum of the rows above it"
+    if name := next(filter(UNLABELLED.fullmatch, _list_marked(columns, row.cells)), None):
+        return f"has a 1 under {name!r}, which counts as no label"
     return records.discarded.get(number)
+
+
+def _list_marked(columns: Columns, cells: Mapping[str, str]) -> list[str]:
+    """Return the columns of 0 and 1 in which a row has a 1."""
+    return [name for name in columns.one_hot if cells.get(name) in ("1", "1.0")]
 
 
 def _is_filled_in(columns: Columns, cells: dict[str, str]) -> bool:
@@ -430,12 +465,17 @@ def _read_labels(table: Table, columns: Columns, number: int, separator: str | N
     """Return all the labels of a row."""
     records = table.records
     if columns.label is None:
-        cells = records.rows[number]
-        marked = [name for name in columns.one_hot if cells.get(name) in ("1", "1.0")]
+        marked = _list_marked(columns, records.rows[number])
         return [normalize(from_cell(records.header[name])) for name in marked]
     cell = _get_cell(records, number, columns.label)
     if table.options.multi_label and is_list(cell):
         separator = None  # The names in a list are whole, whatever marks they hold.
+    if table.options.multi_label and separator and is_split_inside_brackets(cell, separator):
+        raise ValueError(
+            f"{records.locate(number)} has {separator!r} inside the brackets of {cell[:80]!r}; "
+            'write a list with quotes, as in ["a", "b"], or if the brackets belong to a name, '
+            f"pass another mark as {SEPARATOR_OPTION}"
+        )
     labels = split_labels(cell, separator)
     if labels is None:
         wanted = "a list of labels" if table.options.multi_label else "one label"
@@ -530,48 +570,6 @@ def _refuse_uncalculated_formulas(records: Records, columns: Columns) -> None:
                 "not stored in the file; open the file in a spreadsheet program and save it, or, "
                 "if the cell is a text that starts with '=', format the cell as text"
             )
-
-
-def _check_for_swallowed_rows(records: Records, columns: Columns) -> None:
-    """Refuse a cell whose lines look like rows.
-
-    Two stray quotes make valid CSV, in which the rows between the quotes are inside one cell.
-    """
-    names = list(records.header)
-    grid = records.grid
-    if grid is None or grid.separator is None or len(names) == 1:
-        return
-    labels = set() if columns.label is None else set(records.values[columns.label])
-
-    def is_row(cells: list[str]) -> bool:
-        by_name = dict(zip(names, cells, strict=False))
-        if kind_of_files([by_name.get(columns.item[0], "")]):
-            return True
-        if columns.label is None or len(cells) != len(names):
-            return False
-        return by_name[columns.label].strip() in labels
-
-    def may_be_row(cells: list[str]) -> bool:
-        # In prose, a space follows each comma.
-        return len(cells) == len(names) and all(cell[:1].strip() for cell in cells)
-
-    for number, cells in grid.rows.items():
-        lines = grid.separator.join(cells).split("\n")
-        if len(lines) == 1:
-            continue
-        inner_rows = [line.split(grid.separator) for line in lines if line.strip()]
-        problem = f"{records.locate(number)} opens a quote that takes in the next {len(lines) - 1}"
-        if _holds_for_most(is_row, inner_rows):
-            raise ValueError(f"{problem} rows; {QUOTE_ADVICE}")
-        if _holds_for_most(may_be_row, inner_rows):
-            raise ValueError(
-                f"{problem} lines, which look like rows; {QUOTE_ADVICE}. If they are one value, "
-                "save the table as .xlsx or as JSON Lines"
-            )
-
-
-def _holds_for_most(test: Callable[[list[str]], bool], rows: list[list[str]]) -> bool:
-    return len(rows) > 1 and len(list(filter(test, rows))) > len(rows) / 2
 
 
 # The files that a table names

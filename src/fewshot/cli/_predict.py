@@ -7,7 +7,7 @@ import os
 import sys
 import textwrap
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -112,11 +112,12 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--json and --csv are two forms of the output; pass only one of them")
     model, options = _open_model(arguments)
     kind = require_input_kind(model.preprocess)
-    rows = fewshot._sources.rows_in(_open_sources(arguments, model), kind)
+    sources = _open_sources(arguments, model)
+    rows = fewshot._sources.rows_in(sources, kind)
     items = [row.item for row in rows if row.item]
     if arguments.sheet:
         examples = [] if is_onnx(arguments.model) else model.examples.names
-        check_sheet(arguments.sheet, kind, [arguments.model, *items, *examples])
+        check_sheet(arguments.sheet, kind, [arguments.model, *items, *examples], arguments.images)
     heatmap_files = _plan_heatmaps(arguments, model, items)
     sorter = None
     if arguments.sort_into is not None:
@@ -136,7 +137,7 @@ def run(arguments: Namespace) -> None:
         results = _collect_pictures(results, pictures)
 
     if arguments.csv:
-        _print_csv(results, kind, model.rule.columns, list_other_columns(rows))
+        _print_csv(results, CsvPrinter(sources, rows, kind, model.rule.columns))
     elif arguments.json:
         _print_json(results, kind, model.rule.columns)
     else:
@@ -294,32 +295,85 @@ def _print_json(results: Iterable[_Result], kind: Kind, columns: Sequence[str]) 
     print("[]" if is_empty else "\n]")
 
 
-def _print_csv(
-    results: Iterable[_Result], kind: Kind, columns: Sequence[str], other_columns: Sequence[str]
-) -> None:
-    """Print the inputs, the model's ``columns``, and the other columns of the input tables."""
-    header = [kind.column, *columns]
-    for name in other_columns:
-        # For example, the input's own "label" column becomes "given_label".
-        while name in header or name.casefold() in header:
-            name = f"given_{name}"
-        header.append(name)
-    print_csv_row(header)
-
+def _print_csv(results: Iterable[_Result], printer: CsvPrinter) -> None:
+    printer.print_header()
     for row, prediction, _ in results:
-        # Paths are absolute, so that fit finds the files wherever this table is saved.
-        item = os.path.abspath(row.item) if kind.are_files else row.item
-        answer_cells = [None] * len(columns) if prediction is None else prediction.cells
-        other_cells = [row.cells.get(name) for name in other_columns]
-        print_csv_row([item, *answer_cells, *other_cells])
+        printer.print_row(row, None if prediction is None else prediction.cells)
 
 
-def list_other_columns(rows: Iterable[Row]) -> list[str]:
-    """Return the distinct names of the rows' other cells, in the order of their first use."""
-    return list(dict.fromkeys(name for row in rows for name in row.cells))
+class CsvPrinter:
+    """Prints a table that ``fit`` can read: each item, its answer, and its other cells.
+
+    Args:
+        sources: The inputs.
+        rows: All the rows of the inputs.
+        kind: The kind of their items.
+        columns: The columns of an answer.
+        set_aside: Columns of the inputs that get the prefix ``given_`` in any case.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[PathLike],
+        rows: Sequence[Row],
+        kind: Kind,
+        columns: Sequence[str],
+        set_aside: Collection[str] = (),
+    ) -> None:
+        self._kind = kind
+        self._columns = columns
+        self._text_columns = _choose_text_columns(sources, rows, columns)
+        self._other_columns = list(dict.fromkeys(name for row in rows for name in row.cells))
+        if self._text_columns and fewshot._sources.TEXT_COLUMNS in self._other_columns:
+            self._other_columns.remove(fewshot._sources.TEXT_COLUMNS)
+        # The new labels must not be judged by what a labelling tool said about the old ones.
+        tool_columns = fewshot._sources.find_tool_columns([row.cells for row in rows])
+        self._set_aside = {*set_aside, *tool_columns}
+
+    def print_header(self) -> None:
+        """Print the names of the columns."""
+        if self._text_columns:
+            header = [*self._text_columns, *self._columns, fewshot._sources.TEXT_COLUMNS]
+        else:
+            header = [self._kind.column, *self._columns]
+        for name in self._other_columns:
+            # For example, the input's own "label" column becomes "given_label".
+            while name in header or name.casefold() in header or name in self._set_aside:
+                name = f"given_{name}"
+            header.append(name)
+        _print_csv_row(header)
+
+    def print_row(self, row: Row, answer: Sequence[object] | None) -> None:
+        """Print an item with the cells of its answer, if it has one."""
+        if answer is None:
+            answer = [None] * len(self._columns)
+        if self._text_columns:
+            parts = [row.parts.get(name) for name in self._text_columns]
+            # With these names, fit reads the table as the inputs were read.
+            cells = [*parts, *answer, json.dumps(self._text_columns, ensure_ascii=False)]
+        elif self._kind.are_files:
+            # Paths are absolute, so that fit finds the files wherever this table is saved.
+            cells = [os.path.abspath(row.item), *answer]
+        else:
+            cells = [row.item, *answer]
+        other_cells = [row.cells.get(name) for name in self._other_columns]
+        _print_csv_row([*cells, *other_cells])
 
 
-def print_csv_row(values: Iterable[object]) -> None:
+def _choose_text_columns(
+    sources: Sequence[PathLike], rows: Sequence[Row], taken: Collection[str]
+) -> list[str]:
+    """Return the named text columns, if all the inputs share them and their names are free."""
+    layouts = {tuple(row.parts) for row in rows if row.item}
+    if len(layouts) != 1 or not all(map(fewshot._sources.named_text_columns, sources)):
+        return []
+    names = list(layouts.pop())
+    if names == ["text"] or any(name.casefold() in taken for name in names):
+        return []
+    return names
+
+
+def _print_csv_row(values: Iterable[object]) -> None:
     """Print one row, in which a spreadsheet will take no text for a formula."""
     cells = [fewshot._sources.to_cell(_format_value(value)) for value in values]
     if sys.stdout.isatty():

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from PIL import Image
 
@@ -23,8 +24,10 @@ _MAX_OVERLAID_SIDE = 512  # pixels, which is more than a sheet shows
 _Drawn = tuple[Picture, Overlay | None]
 
 
-def check_sheet(sheet: str, kind: Kind, files_in_use: Iterable[str]) -> None:
-    """Refuse a sheet that could not be saved or would replace an input, before any work is done."""
+def check_sheet(
+    sheet: str, kind: Kind, files_in_use: Iterable[str], inputs: Iterable[str] = ()
+) -> None:
+    """Refuse a sheet that cannot be saved, or would replace or become an input, before any work."""
     from fewshot._storage import check_writable
 
     if kind is not IMAGES:
@@ -37,12 +40,18 @@ def check_sheet(sheet: str, kind: Kind, files_in_use: Iterable[str]) -> None:
         raise ValueError(
             f"--sheet cannot be saved as {sheet}; give it a name that ends in .png, .jpg or .pdf"
         )
-    if not target.exists():
-        return
-    for path in files_in_use:
-        if os.path.exists(path) and target.samefile(path):
+    if target.exists():
+        for path in files_in_use:
+            if os.path.exists(path) and target.samefile(path):
+                raise ValueError(
+                    f"--sheet would replace the input {target}; give the sheet another name"
+                )
+    for path in inputs:
+        is_inside = target.resolve().is_relative_to(Path(path).expanduser().resolve())
+        if is_inside and IMAGES.is_file(target.name):
             raise ValueError(
-                f"--sheet would replace the input {target}; give the sheet another name"
+                f"--sheet names a file inside {path}, where the next command would take it for an "
+                "input; save the sheet outside the inputs"
             )
 
 

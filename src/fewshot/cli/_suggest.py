@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ from fewshot.cli._flags import (
     parse_count,
     parse_device,
 )
-from fewshot.cli._predict import list_other_columns, print_csv_row
+from fewshot.cli._predict import CsvPrinter
 from fewshot.cli._terminal import print_message
 
 if TYPE_CHECKING:
@@ -100,7 +99,7 @@ def run(arguments: Namespace) -> None:
     items = [row.item for row in rows]
     if arguments.sheet:
         files_of_model = [] if model is None else [arguments.model, *model.examples.names]
-        check_sheet(arguments.sheet, kind, [*items, *files_of_model])
+        check_sheet(arguments.sheet, kind, [*items, *files_of_model], [arguments.pool])
 
     sorter = None
     if arguments.sort_into is not None:
@@ -121,7 +120,7 @@ def run(arguments: Namespace) -> None:
         for row in chosen:
             sorter.copy(row, [])
         sorter.report()
-    _print_sheet(chosen, kind, labels, pool, list_other_columns(rows))
+    _print_sheet(chosen, kind, labels, pool, rows)
     print_message("note", _advise(arguments, model))
     if arguments.sheet:
         pictures = [(Picture(row.item, f"number {n}"), None) for n, row in enumerate(chosen, 1)]
@@ -136,42 +135,27 @@ def _find_kind(reader: object, pool: PathLike) -> Kind:
 
 
 def _print_sheet(
-    rows: Sequence[Row],
+    chosen: Sequence[Row],
     kind: Kind,
     guesses: list[object] | None,
     pool: PathLike,
-    other_columns: Sequence[str],
+    pool_rows: Sequence[Row],
 ) -> None:
     """Print each item with an empty label, the model's guess, and its other cells in the pool."""
-    # Paths are absolute, so that fit finds the files wherever the sheet is saved.
-    items = [os.path.abspath(row.item) if kind.are_files else row.item for row in rows]
-    text_columns = list(rows[0].parts) if rows and fewshot._sources.named_text_columns(pool) else []
-    if text_columns == ["text"] or {"label", "guess"} & set(map(str.casefold, text_columns)):
-        text_columns = []
-    columns: dict[str, Sequence[object]] = {
-        name: [row.parts[name] for row in rows] for name in text_columns
-    } or {kind.column: items}
-    columns["label"] = [None] * len(rows)
+    columns: dict[str, Sequence[object]] = {"label": [None] * len(chosen)}
     if guesses is not None:
         columns["guess"] = guesses
+    file_columns = set()
     if kind.are_files:
-        columns["number"] = range(1, len(rows) + 1)  # The pictures of --sheet have these numbers.
-    if text_columns:  # With this column, fit reads the sheet as the pool was read.
-        names = json.dumps(text_columns, ensure_ascii=False)
-        columns[fewshot._sources.TEXT_COLUMNS] = [names] * len(rows)
-    for name in other_columns:
-        other_cells = [row.cells.get(name, "") for row in rows]
-        new_name = name
-        if not kind.are_files and fewshot._sources.kind_of_files(other_cells):
-            new_name = f"given_{name}"  # Otherwise, fit could take the files for the items.
-        # For example, the pool's own "label" column becomes "given_label".
-        while new_name in columns or new_name.casefold() in columns:
-            new_name = f"given_{new_name}"
-        columns[new_name] = other_cells
+        columns["number"] = range(1, len(chosen) + 1)  # The pictures of --sheet have these numbers.
+    else:  # Under their own names, fit could take the files for the items.
+        cells = [cell for row in chosen for cell in row.cells.items()]
+        file_columns = {name for name, cell in cells if fewshot._sources.kind_of_files([cell])}
 
-    print_csv_row(columns)
-    for cells in zip(*columns.values(), strict=True):
-        print_csv_row(cells)
+    printer = CsvPrinter([pool], pool_rows, kind, list(columns), set_aside=file_columns)
+    printer.print_header()
+    for row, *answer in zip(chosen, *columns.values(), strict=True):
+        printer.print_row(row, answer)
 
 
 def _advise(arguments: Namespace, model: Any) -> str:
