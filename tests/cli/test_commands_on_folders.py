@@ -83,7 +83,11 @@ def test_a_sheet_cannot_become_an_input_of_the_next_command(cli, run, photos):
     pytest.importorskip("matplotlib")
     folder = photos("new", {"fox": (200, 0, 0), "rose": (0, 0, 200)}, n=2)
     cli("fit", folder, "--encoder", run, "--out", "m.pt")
-    for command in (["predict", "m.pt", folder], ["suggest", folder, "--encoder", run]):
+    for command in (
+        ["predict", "m.pt", folder],
+        ["suggest", folder, "--encoder", run],
+        ["evaluate", "m.pt", "--data", folder],
+    ):
         assert "outside the inputs" in cli(*command, "--sheet", "new/sheet", fails=True)
     assert not (folder / "sheet.png").exists()
     cli("predict", "m.pt", folder, "--sheet", "new/sheet.pdf")

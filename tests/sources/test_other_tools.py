@@ -237,11 +237,13 @@ def test_a_path_in_a_taxonomy_is_one_label(learn, write):
     assert learn(write("a.json", tasks)) == {"a": "bank > card", "b": "shop"}
 
 
-def test_a_column_that_may_have_been_imported_is_not_taken_for_the_choice(learn, write):
-    flat = write("a.csv", "annotation_id,annotator,label,topic,text\n1,1,old,card,a\n2,1,x,loan,b")
+@pytest.mark.parametrize("second", ["loan", "card", "new loan"])
+def test_a_column_that_may_have_been_imported_is_not_taken_for_the_choice(second, learn, write):
+    header = "annotation_id,annotator,label,topic,text"
+    flat = write("a.csv", f"{header}\n1,1,old,card,a\n2,1,x,{second},b")
     with pytest.raises(ValueError, match="'label' and 'topic'"):
         learn(flat)
-    assert learn(fewshot.read_table(flat, label_column="topic")) == {"a": "card", "b": "loan"}
+    assert learn(fewshot.read_table(flat, label_column="topic")) == {"a": "card", "b": second}
 
 
 EXPORTS_OF_ONE_PROJECT = {

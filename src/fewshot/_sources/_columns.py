@@ -278,8 +278,15 @@ def _choose_label_columns(
 
 def _refuse_imported_labels(records: Records, item: Collection[str], label: str) -> None:
     """Label Studio's flat exports do not show which columns were imported and which were chosen."""
-    renamed_import = f"_data_{label}"  # A column gets this name if a question has its own.
-    if rivals := _find_class_columns(records, {*item, label, renamed_import}):
+    if f"_data_{label}" in records.header:  # An imported column gets this name beside a question.
+        return
+    rivals = []
+    for column, values in records.values.items():
+        if column in (*item, label) or _is_bookkeeping(column) or holds_sentences(values):
+            continue
+        if not all(map(is_number, values)) or _holds_classes(records, column):
+            rivals.append(column)
+    if rivals:
         raise ValueError(
             f"{records.path} comes from Label Studio, and the choices that were made there could "
             f"be in {_join_names([label, *rivals])}; name their column with --label-column "

@@ -170,7 +170,8 @@ def _test_model(arguments: Namespace) -> None:
     note_columns(data, kind, labelled=True)
     if arguments.sheet:
         test_files = [row.item for row in fewshot._sources.labelled_rows(data, kind)]
-        check_sheet(arguments.sheet, kind, [arguments.encoder, *test_files, *model.examples.names])
+        files_in_use = [arguments.encoder, *test_files, *model.examples.names]
+        check_sheet(arguments.sheet, kind, files_in_use, [arguments.data])
 
     scorecard = model.report(data, progress=True, **options).show(kind)
     if arguments.json:
