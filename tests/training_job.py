@@ -13,6 +13,7 @@ import itertools
 import os
 import signal
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -169,6 +170,7 @@ def run_distributed(out):
     callback = (lambda record: True) if rank == 1 else None
     results["ended"] = run(f"{out}/ended", callback=callback)
     torch.save(results, f"{out}/{rank}.pt")
+    time.sleep(0.1)  # torch 2.6 hangs if the group ends before its threads are idle.
     dist.destroy_process_group()
 
 

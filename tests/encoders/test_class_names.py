@@ -101,7 +101,8 @@ def test_names_alone_rank_the_classes_as_the_whole_model_does(kind, photos, tmp_
     pixels = torch.stack([model.preprocess(file) for file in files])
     logits = whole(torch.tensor(texts["input_ids"]), pixels).logits_per_image
     assert torch.equal(model.predict_proba(files).argsort(1), logits.argsort(1))
-    assert_close(pixels[0], processor(Image.open(files[0]))["pixel_values"][0], atol=0.03, rtol=0)
+    reference = processor(Image.open(files[0]), return_tensors="pt")["pixel_values"]
+    assert_close(pixels[0], reference[0], atol=0.03, rtol=0)
 
 
 @pytest.mark.slow

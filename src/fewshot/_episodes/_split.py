@@ -94,7 +94,7 @@ def check_split(
     if targets.is_floating_point() or targets.is_complex():
         raise TypeError(f"targets must be integers, got {targets.dtype}; use targets.long()")
     check_integers(-(2**63), ignore_index=ignore_index)
-    if isinstance(n_support, tuple | list):
+    if isinstance(n_support, (tuple, list)):  # torch 2.6 cannot compile a union of types.
         raise TypeError(
             f"n_support must be an integer, got {n_support!r}; for episodes that are drawn with a "
             "range of supports, give n_query instead"

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import statistics
+import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -275,6 +276,8 @@ def _join_process_group(device: torch.device) -> Iterator[torch.device]:
     try:
         yield device
     finally:
+        # torch 2.6 hangs here if the group's threads have not yet released their last tensors.
+        time.sleep(0.1)
         dist.destroy_process_group()
 
 
