@@ -115,7 +115,8 @@ class _Graph(nn.Module):
         if attention_mask is not None:
             batch = {"input_ids": inputs, "attention_mask": attention_mask}
         embeddings = self.model.embed_batch(self.state.examples, batch)
-        return self.model.measure(self.state, embeddings) | {_FEATURES: embeddings}
+        # Without an encoder these are the inputs, which torch 2.9 would rename after the output.
+        return self.model.measure(self.state, embeddings) | {_FEATURES: embeddings.clone()}
 
 
 def to_onnx(
