@@ -101,6 +101,23 @@ def test_a_class_gets_its_own_threshold_only_beyond_chance():
         assert _most_by_chance(n, rate, n_classes) == binom.isf(0.2 / n_classes, n, rate)
 
 
+@pytest.mark.parametrize("n_small", [1, 2, 4])
+def test_the_prototype_of_a_small_class_accepts_its_share(n_small):
+    generator = torch.Generator().manual_seed(0)
+    shares = []
+    for _ in range(60):  # The share varies widely with the few examples that are drawn.
+        centres = 1.5 * torch.randn(5, 1, 64, generator=generator)
+        rows = centres + torch.randn(5, 130, 64, generator=generator)
+        examples = torch.cat([rows[0, :n_small], *rows[1:4, :30]])
+        labels = [0] * n_small + [1] * 30 + [2] * 30 + [3] * 30
+        classifier = PrototypicalClassifier().fit(examples, labels).calibrate(keep=0.9)
+        answers = [classifier.predict(new, reject=True) for new in rows[:, 30:]]
+        shares.append([1 - each.count(None) / len(each) for each in answers])
+    *known, outsiders = np.mean(shares, 0)
+    assert known == pytest.approx([0.9] * 4, abs=0.05)
+    assert outsiders < 0.05
+
+
 def test_outsiders_are_separated_from_a_narrow_and_a_wide_class():
     rows, labels = clusters(3, 300, 16, spread=0.1)
     rows[labels == 1] += 0.3 * torch.randn(300, 16)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fewshot._rules import ClassRule
 from fewshot._validation import Label, warn
+from fewshot.classifiers._scorers import ClassScorer
 
 DEFAULT_KEEP = 0.95
 
@@ -63,7 +64,7 @@ def count_items_needed(share: float) -> int:
 
 
 def fit_rule(
-    classes: list[Label],
+    scorer: ClassScorer,
     batches: HeldOutBatches,
     keep: float,
     *,
@@ -75,7 +76,7 @@ def fit_rule(
     """Calibrate on examples that were not fitted.
 
     Args:
-        classes: The sorted labels.
+        scorer: What measured their distances.
         batches: The distances and true columns of those examples.
         keep: The share of such examples that the threshold should accept.
         per_class: Whether a class may get a wider threshold, so that it too keeps that share.
@@ -84,7 +85,9 @@ def fit_rule(
             they set the threshold in place of ``keep``.
         scale: The scale, if it must stay as it is.
     """
-    known, gaps, gap_columns = _summarize(batches)
+    classes = scorer.examples.classes
+    size_factors = scorer.estimate_size_factors()
+    known, gaps, gap_columns = _summarize(batches, size_factors)
     if scale is None:
         scale = _likeliest_scale(gaps, gap_columns, equal_classes)
     if per_class:
@@ -92,10 +95,12 @@ def fit_rule(
     else:
         threshold = _quantile(known.to_nearest, keep)
         factors = np.ones(len(classes))
+    known_distances = known.relative_to(factors)
+    factors = factors * to_numpy(size_factors)
 
     if outsiders is not None:
         outsider_distances = (to_numpy(outsiders) / factors).min(1)
-        threshold, share = _separate(known.relative_to(factors), outsider_distances)
+        threshold, share = _separate(known_distances, outsider_distances)
         accepts_all = share == highest_keep(len(known.columns))
         keep = max(keep, share) if accepts_all else share
     elif keep > highest_keep(len(known.columns)):
@@ -220,11 +225,11 @@ class _GrowingRows:
         self.append(kept)
 
 
-def _summarize(batches: HeldOutBatches) -> tuple[_Known, Tensor, Tensor]:
+def _summarize(batches: HeldOutBatches, size_factors: Tensor) -> tuple[_Known, Tensor, Tensor]:
     """Return a record of all the examples, and a sample of their gaps with their true columns.
 
-    A *gap* is a distance minus the same example's least distance. Whenever the sample has grown
-    too large, every second row of it is dropped.
+    The record's distances are divided by ``size_factors``. A *gap* is a distance minus the same
+    example's least distance. Whenever the sample has grown too large, every second row is dropped.
     """
     column_pairs = _GrowingRows()  # For each example, its own class and its nearest class.
     distance_pairs = _GrowingRows()
@@ -233,11 +238,13 @@ def _summarize(batches: HeldOutBatches) -> tuple[_Known, Tensor, Tensor]:
     stride = 1
     for distances, columns in batches:
         columns = columns.to(distances.device)
-        to_own = distances.gather(1, columns[:, None])[:, 0]
-        to_nearest, nearest_columns = distances.min(1)
+        adjusted = distances / size_factors.to(distances)
+        to_own = adjusted.gather(1, columns[:, None])[:, 0]
+        to_nearest, nearest_columns = adjusted.min(1)
         column_pairs.append(torch.stack([columns, nearest_columns], 1))
         distance_pairs.append(torch.stack([to_own, to_nearest], 1))
-        sampled_gaps.append(distances[::stride] - to_nearest[::stride, None])
+        sample = distances[::stride]
+        sampled_gaps.append(sample - sample.amin(1, keepdim=True))
         sampled_columns.append(columns[::stride])
         if sampled_gaps.rows.numel() > _MAX_GAPS:
             sampled_gaps.drop_every_second()

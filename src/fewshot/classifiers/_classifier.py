@@ -322,7 +322,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         """Calibrate on the given inputs, or else on the left-out examples."""
         earlier = state.rule
         rule = fit_rule(
-            state.examples.classes,
+            state.scorer,
             left_out_batches(state.scorer) if given is None else measure_new(state.scorer, given),
             keep,
             per_class=self._method.balanced,
@@ -595,7 +595,7 @@ class PrototypicalClassifier(FittedModel[ClassExamples, ClassScorer, ClassRule])
         if first is None:  # No input is kept, and no example can be left out.
             return rule
         fitted = fit_rule(
-            examples.classes,
+            scorer,
             chain([first], batches),
             earlier.keep,
             per_class=self._method.balanced,

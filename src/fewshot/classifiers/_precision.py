@@ -179,7 +179,7 @@ def fit_rule_for_precision(
             "check items that were not fitted, and spell their labels as the model does"
         )
     batches = [(distances[is_known], columns[is_known])]
-    rule = fit_rule(classes, batches, keep, per_class=per_class, outsiders=outsiders)
+    rule = fit_rule(scorer, batches, keep, per_class=per_class, outsiders=outsiders)
     return _add_cut(rule, distances, columns, precision)
 
 

@@ -14,6 +14,7 @@ from fewshot._fitted import Scorer, Solution, draw_lots, group_near_copies
 from fewshot.classifiers._class_examples import ClassExamples
 
 DISTANCES_PER_BATCH = 1 << 22
+_LEAST_SIZE_FACTOR = 1.1  # Classes of similar sizes share one threshold.
 # A solution may hold the embeddings of label names, and their columns, under these keys.
 NAME_EMBEDDINGS = "words"
 NAME_COLUMNS = "word_columns"
@@ -175,6 +176,10 @@ class ClassScorer(Scorer):
         """Return how much farther a left-out example seems than a new input, on average."""
         return 0.0
 
+    def estimate_size_factors(self) -> Tensor:
+        """Return how many times farther each class's inputs lie, because the class is small."""
+        return torch.ones_like(self.support.counts)
+
 
 class PrototypeScorer(ClassScorer):
     """The squared distance to each class mean."""
@@ -198,6 +203,12 @@ class PrototypeScorer(ClassScorer):
         with full_precision(embeddings.device):
             rows = embeddings - self._origin
             return squared_distances(rows, centres.to(rows.dtype))
+
+    def estimate_size_factors(self) -> Tensor:
+        """On average, the squared distance to a mean of n examples is proportional to 1 + 1 / n."""
+        spreads = 1 + 1 / self.support.count_groups()
+        factors = spreads / spreads.min()
+        return factors.where(factors >= _LEAST_SIZE_FACTOR, 1)
 
     def left_out(self) -> Iterator[LeftOut]:
         """Leave each example, with its near copies, out of its own prototype.
