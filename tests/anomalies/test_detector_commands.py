@@ -192,13 +192,15 @@ def test_mvtecs_layout_is_learned_from_its_training_split_alone(cli, tmp_path):
         ("monday", "defects"),
         ("good", "defect_no_cap"),
         ("GoodParts", "BadParts"),
+        ("clean", "scratch"),
+        ("day1/gut", "day1/schlecht"),
     ],
 )
 def test_pictures_that_are_labelled_otherwise_are_never_good(names, tmp_path):
     for number, name in enumerate(names):
-        save_parts(tmp_path / name, [number])
+        save_parts(tmp_path / "parts" / name, [number])
     pairs = [(make_part(number), name) for number, name in enumerate(names)]
-    for source in (tmp_path, pairs):
+    for source in (tmp_path / "parts", pairs):
         with pytest.raises(ValueError, match="takes every picture for a good one"):
             fewshot.anomalies.fit(source, encoder="conv4-cifar-fs")
 
@@ -281,13 +283,42 @@ def test_folders_of_defects_are_noticed_also_in_a_list_of_files(names, tmp_path)
 
 
 def test_good_pictures_may_come_from_several_folders(tmp_path):
-    for number, name in enumerate(["days/monday", "days/tuesday", "good", "fail"]):
+    for number, name in enumerate(["ok/monday", "ok/tuesday", "good", "fail"]):
         save_parts(tmp_path / name, [number])
     table = tmp_path / "checked.csv"
     table.write_text("path,label\ngood/2.png,good\nfail/3.png,good")
-    picked = [tmp_path / "good/2.png", tmp_path / "days/monday/0.png"]
-    for source in (tmp_path / "days", picked, table):
+    picked = [tmp_path / "good/2.png", tmp_path / "ok/monday/0.png"]
+    for source in (tmp_path / "ok", picked, table):
         assert len(fit_detector(source).examples.names) == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("2025-03-01", "2025-03-02"),
+        ("batch9", "Batch10"),
+        ("line_a", "line_b"),
+        ("monday/good", "tuesday/good"),
+    ],
+)
+def test_folders_that_are_numbered_or_called_good_are_not_classes(names, tmp_path):
+    for number, name in enumerate(names):
+        save_parts(tmp_path / "parts" / name, [number])
+    assert len(fit_detector(tmp_path / "parts").examples.names) == 2
+
+
+def test_the_classes_of_an_image_folder_are_not_learned_as_good(tmp_path):
+    for number, name in enumerate(["clean", "scratch"]):
+        save_parts(tmp_path / "parts" / name, [number])
+    with pytest.raises(ValueError, match="'clean', 'scratch', which may be classes"):
+        fit_detector(fewshot.datasets.ImageFolder(tmp_path / "parts", np.asarray))
+    (tmp_path / "parts").rename(tmp_path / "good")
+    assert (
+        len(
+            fit_detector(fewshot.datasets.ImageFolder(tmp_path / "good", np.asarray)).examples.names
+        )
+        == 2
+    )
 
 
 def test_known_defects_may_have_kinds_but_no_good_parts(tmp_path):

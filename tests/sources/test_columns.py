@@ -63,6 +63,8 @@ def test_unknown_columns_are_listed(text, message, photos):
         (b'path,label\ncat/0.png,"a\ncat/1.png,b', "quotes"),
         (b"path,label,label\ncat/0.png,a,b", "several columns"),
         (b"path,label\ncat/0.png,\xe9t\xe9", "UTF-8"),
+        ("path,label\ncat/0.png,cat".encode("utf-16-le"), "UTF-8"),
+        ("path,label\ncat/0.png,cat".encode("utf-16-be"), "UTF-8"),
     ],
 )
 def test_an_ambiguous_csv_is_refused_with_the_cause(content, message, photos):

@@ -85,11 +85,14 @@ def read_text(path: PathLike) -> str:
     """Read a UTF-8 file, or stdin for ``-``. Every kind of line break becomes a line feed."""
     refuse_other_file(path)
     content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    encoding = "'CSV UTF-8'" if is_table_file(path) else "UTF-8"
+    refusal = ValueError(f"{path} is not UTF-8 text; save it as {encoding}")
+    if b"\0" in content[:2]:  # UTF-16 without a byte order mark can also be valid UTF-8.
+        raise refusal
     try:
         return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError:
-        encoding = "'CSV UTF-8'" if is_table_file(path) else "UTF-8"
-        raise ValueError(f"{path} is not UTF-8 text; save it as {encoding}") from None
+        raise refusal from None
 
 
 def read_cells(

@@ -34,6 +34,7 @@ _VERDICT = re.compile(f"{_GOOD_WORDS.pattern}|{_BAD_WORDS.pattern}", re.IGNORECA
 _NEGATIONS = {"no", "non", "not", "without"}
 _YES = re.compile(r"1(\.0)?|true|y(es)?|pos(itive)?", re.IGNORECASE)
 _NO = re.compile(r"(0|-1)(\.0)?|false|n(o|one)?|neg(ative)?", re.IGNORECASE)
+_NUMBERING = re.compile(r"\d+|(?<=[ _-])[a-z]$")  # as in "batch 12", "2025-03-01" and "line_a"
 _MAX_LISTED = 5  # labels in one message
 _MISSING_IN_FRAMES = ("nan", "None", "<NA>")
 # These hold labels too. ``fewshot predict --csv`` writes the first.
@@ -204,6 +205,8 @@ def _check_given_labels(labels: set[str], pictures: list[str]) -> None:
     """Check the labels that were given in Python. An ``ImageFolder`` has its folders as labels."""
     are_folders = labels <= {Path(picture).parent.name for picture in pictures}
     problem = _describe_folders(labels) if are_folders else _describe_labels(labels)
+    if problem is None and are_folders and labels:
+        _refuse_unclear_folders(Path(os.path.commonpath(map(os.path.abspath, pictures))), pictures)
     if problem is not None:
         raise MixedPictures(
             f"the labels of these pictures include {problem}, but a detector takes every picture "
@@ -246,6 +249,28 @@ def _check_subfolders(root: Path, pictures: list[str]) -> None:
             raise MixedPictures(
                 f"the folders in {folder} include {problem}, but a detector takes every picture "
                 f"for a good one; pass {advice}, or rename the folders if all of them are good"
+            )
+    _refuse_unclear_folders(root, pictures)
+
+
+def _refuse_unclear_folders(root: Path, pictures: list[str]) -> None:
+    """Folders may name classes, unless they are only numbered or a name says that they are good."""
+    n_above = len(Path(os.path.abspath(root)).parts) - 1
+
+    def is_called_good(picture: str) -> bool:
+        folders = Path(os.path.abspath(picture)).parts[n_above:-1]
+        return any(map(read_verdict, folders))
+
+    unclear = [picture for picture in pictures if not is_called_good(picture)]
+    for folder, names in sorted(_find_branches(unclear).items()):
+        patterns = {_NUMBERING.sub("#", name.casefold()) for name in names}
+        if len(patterns) > 1:
+            listed = ", ".join(map(repr, sorted(names)[:_MAX_LISTED]))
+            raise MixedPictures(
+                f"the folders in {folder} include {listed}, which may be classes, but a detector "
+                "takes every picture for a good one; pass only the folder of good pictures, or if "
+                "all of them are good, put these folders into one that is named 'good', and pass "
+                "that one"
             )
 
 
@@ -303,7 +328,7 @@ def _describe_labels(labels: Collection[str]) -> str | None:
 
 
 def _describe_folders(names: Collection[str]) -> str | None:
-    """Name what speaks against good pictures. Their folders may differ, for example by the day."""
+    """Name what speaks against good pictures. Their folders may have different names."""
     good = [name for name in sorted(names) if read_verdict(name)]
     if 0 < len(good) < len(names):
         return f"others beside {good[0]!r}"
