@@ -97,12 +97,15 @@ def open_good_pictures(good: object, kind: Kind | None) -> Items:
     if isinstance(source, Table) and source.options.label is not None:
         return _open_labelled_as_good(source, kind)
     paths = [row.item for row in rows_in([source], IMAGES)]
-    if Path(source).expanduser().is_dir():
-        _check_subfolders(Path(source).expanduser(), paths)
+    root = Path(source).expanduser()
+    if root.is_dir():
+        _check_subfolders(root, paths)
     else:
         _check_list(source, paths)
     if holds_items(source):
-        refuse_masks(Path(source), [paths])
+        refuse_masks(root, [paths])
+    if root.is_dir():  # This comes last, because the other checks name a more exact cause.
+        _refuse_unclear_folders(root, paths)
     return Items(paths, kind)
 
 
@@ -250,7 +253,6 @@ def _check_subfolders(root: Path, pictures: list[str]) -> None:
                 f"the folders in {folder} include {problem}, but a detector takes every picture "
                 f"for a good one; pass {advice}, or rename the folders if all of them are good"
             )
-    _refuse_unclear_folders(root, pictures)
 
 
 def _refuse_unclear_folders(root: Path, pictures: list[str]) -> None:
