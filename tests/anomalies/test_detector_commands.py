@@ -184,6 +184,11 @@ def test_mvtecs_layout_is_learned_from_its_training_split_alone(cli, tmp_path):
     assert len(fewshot.load("m.pt").examples.names) == 5
 
 
+def save_one_part_in_each(root, folder_names):
+    for number, name in enumerate(folder_names):
+        save_parts(root / name, [number])
+
+
 @pytest.mark.parametrize(
     "names",
     [
@@ -197,8 +202,7 @@ def test_mvtecs_layout_is_learned_from_its_training_split_alone(cli, tmp_path):
     ],
 )
 def test_pictures_that_are_labelled_otherwise_are_never_good(names, tmp_path):
-    for number, name in enumerate(names):
-        save_parts(tmp_path / "parts" / name, [number])
+    save_one_part_in_each(tmp_path / "parts", names)
     pairs = [(make_part(number), name) for number, name in enumerate(names)]
     for source in (tmp_path / "parts", pairs):
         with pytest.raises(ValueError, match="takes every picture for a good one"):
@@ -275,16 +279,14 @@ def test_roboflows_table_says_which_pictures_are_good(tmp_path):
     ],
 )
 def test_folders_of_defects_are_noticed_also_in_a_list_of_files(names, tmp_path):
-    for number, name in enumerate(names):
-        save_parts(tmp_path / name, [number])
+    save_one_part_in_each(tmp_path, names)
     for source in (tmp_path, sorted(tmp_path.glob("*/*"))):
         with pytest.raises(ValueError, match="takes every picture for a good one"):
             fit_detector(source)
 
 
 def test_good_pictures_may_come_from_several_folders(tmp_path):
-    for number, name in enumerate(["ok/monday", "ok/tuesday", "good", "fail"]):
-        save_parts(tmp_path / name, [number])
+    save_one_part_in_each(tmp_path, ["ok/monday", "ok/tuesday", "good", "fail"])
     table = tmp_path / "checked.csv"
     table.write_text("path,label\ngood/2.png,good\nfail/3.png,good")
     picked = [tmp_path / "good/2.png", tmp_path / "ok/monday/0.png"]
@@ -302,23 +304,17 @@ def test_good_pictures_may_come_from_several_folders(tmp_path):
     ],
 )
 def test_folders_that_are_numbered_or_called_good_are_not_classes(names, tmp_path):
-    for number, name in enumerate(names):
-        save_parts(tmp_path / "parts" / name, [number])
+    save_one_part_in_each(tmp_path / "parts", names)
     assert len(fit_detector(tmp_path / "parts").examples.names) == 2
 
 
 def test_the_classes_of_an_image_folder_are_not_learned_as_good(tmp_path):
-    for number, name in enumerate(["clean", "scratch"]):
-        save_parts(tmp_path / "parts" / name, [number])
+    save_one_part_in_each(tmp_path / "parts", ["clean", "scratch"])
     with pytest.raises(ValueError, match="'clean', 'scratch', which may be classes"):
         fit_detector(fewshot.datasets.ImageFolder(tmp_path / "parts", np.asarray))
     (tmp_path / "parts").rename(tmp_path / "good")
-    assert (
-        len(
-            fit_detector(fewshot.datasets.ImageFolder(tmp_path / "good", np.asarray)).examples.names
-        )
-        == 2
-    )
+    dataset = fewshot.datasets.ImageFolder(tmp_path / "good", np.asarray)
+    assert len(fit_detector(dataset).examples.names) == 2
 
 
 def test_known_defects_may_have_kinds_but_no_good_parts(tmp_path):

@@ -5,7 +5,9 @@ Start with ``_listing.py``, which takes any path and holds all that concerns fol
 A table passes through four steps. ``_cells.py`` and ``_workbook.py`` read its cells, and
 ``_records.py`` gives every format the same form. ``_columns.py`` chooses the columns, and
 ``_table.py`` makes the rows, with the labels that ``_labels.py`` reads and checks.
-``_quotes.py`` notices rows that are lost in a cell, and ``_masks.py`` masks among the pictures.
+
+``_quotes.py`` notices rows that stray quotes have pulled into one cell. ``_masks.py`` notices
+segmentation masks that lie among the pictures.
 """
 
 from fewshot._sources._cells import (

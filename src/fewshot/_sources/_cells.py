@@ -275,8 +275,9 @@ def split_cells(path: Path, text: str, score_header: ScoreHeader, *, has_header:
             if not score_header(header):
                 split = re.compile(f"[{_SEPARATORS}]").split
                 _refuse_late_header(path, map(split, lines[_MAX_ROWS_TO_HEADER:]), score_header)
-            is_spaced = f"{separator} " in lines[header_row.first_line - 1]
-            is_spaced = is_spaced and not any(separator in name for name in header)
+            header_line = lines[header_row.first_line - 1]
+            names_hold_separator = any(separator in name for name in header)
+            is_spaced = f"{separator} " in header_line and not names_hold_separator
             first_line = header_row.last_line + 1
             width_source = f"the header on line {header_row.first_line}"
         else:

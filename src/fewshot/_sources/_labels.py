@@ -84,23 +84,37 @@ def respell_lists(cells: Iterable[str], multi_label: bool) -> dict[str, list[str
     {'(4, 27)': ['4', '27'], 'set()': []}
     """
     distinct = list(dict.fromkeys(cells))
-    lists = {}
-    if multi_label:
-        for cell in filter(_NUMBER_TUPLE.fullmatch, distinct):
-            if not has_repeated_flags(cell) and not re.fullmatch(r"\([0-9]+\)", cell):
-                lists[cell] = re.findall("[0-9]+", cell)
-    filled = [cell for cell in distinct if cell not in ("[]", "()", "set()")]
+    tuples = _read_number_tuples(distinct) if multi_label else {}
+    return tuples | _read_marked_positions(distinct, multi_label)
+
+
+def _read_number_tuples(cells: list[str]) -> dict[str, list[str]]:
+    """Map each cell such as ``(4, 27)`` to its numbers."""
+    numbers = {}
+    for cell in filter(_NUMBER_TUPLE.fullmatch, cells):
+        is_bracketed_number = re.fullmatch(r"\([0-9]+\)", cell)  # "(4)" is not a tuple.
+        if not is_bracketed_number and not has_repeated_flags(cell):
+            numbers[cell] = re.findall("[0-9]+", cell)
+    return numbers
+
+
+def _read_marked_positions(cells: list[str], multi_label: bool) -> dict[str, list[str]]:
+    """If the cells are equally long lists of 0 and 1, map each to the positions of its ones."""
+    filled = [cell for cell in cells if cell not in ("[]", "()", "set()")]
     flags = {cell: _read_flags(cell) for cell in filled}
-    if len(set(map(len, flags.values()))) != 1 or not all(flags.values()):
-        return lists
-    # In other spellings, a lone "0, 1" names two labels, and one label may be the number "1,0".
-    are_plain_lists = filled == distinct and all(cell.startswith("[") for cell in filled)
-    are_positions = len(filled) > 1 or has_repeated_flags(filled[0])
-    are_lists = multi_label or all(cell.startswith("[") for cell in filled)
-    if are_plain_lists or (are_lists and are_positions):
-        for cell, row in flags.items():
-            lists[cell] = [str(position) for position, is_set in enumerate(row) if is_set]
-    return lists
+    lengths = {len(row) for row in flags.values()}
+    if len(lengths) != 1 or 0 in lengths:
+        return {}
+    have_square_brackets = all(cell.startswith("[") for cell in filled)
+    if not have_square_brackets and not multi_label:
+        return {}  # A single label may be a number with a decimal comma, such as "1,0".
+    are_plain_lists = have_square_brackets and filled == cells
+    if not are_plain_lists and len(filled) == 1 and not has_repeated_flags(filled[0]):
+        return {}  # If "0, 1" is the only such cell, it names the two labels 0 and 1.
+    return {
+        cell: [str(position) for position, is_set in enumerate(row) if is_set]
+        for cell, row in flags.items()
+    }
 
 
 def has_repeated_flags(cell: str) -> bool:

@@ -25,14 +25,20 @@ _MIN_MASK_SHARE = 0.9  # The edges of a mask that was scaled or saved as JPEG ha
 
 def refuse_masks(folder: Path, files_of_classes: Sequence[list[str]]) -> None:
     """Refuse two images that look like a photo and its mask."""
-    pairs = [*map(_find_pair_by_name, files_of_classes)]
-    root = folder if folder.is_dir() else folder.parent
-    pairs.append(_find_pair_by_content(root, chain.from_iterable(files_of_classes)))
-    if pair := next(filter(None, pairs), None):
+    if pair := _find_pair(folder, files_of_classes):
         raise ValueError(
             f"{pair[0]} and {pair[1]} look like a picture and its mask or its copy; move the "
             f"masks and copies out of {folder}, or give different pictures different names"
         )
+
+
+def _find_pair(folder: Path, files_of_classes: Sequence[list[str]]) -> tuple[str, str] | None:
+    """Look at the names first, and compare colours only if the names show no pair."""
+    for files in files_of_classes:
+        if pair := _find_pair_by_name(files):
+            return pair
+    root = folder if folder.is_dir() else folder.parent
+    return _find_pair_by_content(root, chain.from_iterable(files_of_classes))
 
 
 def _find_pair_by_name(files: Iterable[str]) -> tuple[str, str] | None:

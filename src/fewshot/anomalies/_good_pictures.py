@@ -208,13 +208,14 @@ def _check_given_labels(labels: set[str], pictures: list[str]) -> None:
     """Check the labels that were given in Python. An ``ImageFolder`` has its folders as labels."""
     are_folders = labels <= {Path(picture).parent.name for picture in pictures}
     problem = _describe_folders(labels) if are_folders else _describe_labels(labels)
-    if problem is None and are_folders and labels:
-        _refuse_unclear_folders(Path(os.path.commonpath(map(os.path.abspath, pictures))), pictures)
     if problem is not None:
         raise MixedPictures(
             f"the labels of these pictures include {problem}, but a detector takes every picture "
             "for a good one; pass only the good pictures, and leave out their labels"
         )
+    if labels and are_folders:
+        root = os.path.commonpath([os.path.abspath(picture) for picture in pictures])
+        _refuse_unclear_folders(Path(root), pictures)
 
 
 def _list_labels(data: Any) -> set[str]:
@@ -256,18 +257,22 @@ def _check_subfolders(root: Path, pictures: list[str]) -> None:
 
 
 def _refuse_unclear_folders(root: Path, pictures: list[str]) -> None:
-    """Folders may name classes, unless they are only numbered or a name says that they are good."""
-    n_above = len(Path(os.path.abspath(root)).parts) - 1
+    """Refuse folders with different names, because they may be classes.
+
+    Names that differ only in their numbering are accepted. So are all the folders inside one whose
+    name means good, which may be ``root`` itself.
+    """
+    root_index = len(Path(os.path.abspath(root)).parts) - 1
 
     def is_called_good(picture: str) -> bool:
-        folders = Path(os.path.abspath(picture)).parts[n_above:-1]
+        folders = Path(os.path.abspath(picture)).parts[root_index:-1]
         return any(map(read_verdict, folders))
 
     unclear = [picture for picture in pictures if not is_called_good(picture)]
     for folder, names in sorted(_find_branches(unclear).items()):
         patterns = {_NUMBERING.sub("#", name.casefold()) for name in names}
         if len(patterns) > 1:
-            listed = ", ".join(map(repr, sorted(names)[:_MAX_LISTED]))
+            listed = _quote_some(names)
             raise MixedPictures(
                 f"the folders in {folder} include {listed}, which may be classes, but a detector "
                 "takes every picture for a good one; pass only the folder of good pictures, or if "
@@ -292,7 +297,7 @@ def _check_listed_folders(pictures: list[str]) -> None:
 
 
 def _find_branches(pictures: list[str]) -> dict[Path, set[str]]:
-    """Return each folder in which the pictures' paths part, with the subfolders that they take."""
+    """Map each folder that has pictures in several subfolders to those subfolders' names."""
     names_in: dict[Path, set[str]] = {}
     for parent in {os.path.dirname(picture) for picture in pictures}:
         folder = Path(os.path.abspath(parent))
@@ -322,15 +327,20 @@ def _are_all_good(labels: Collection[str]) -> bool:
     return bool(labels) and all(map(read_verdict, labels))
 
 
+def _quote_some(names: Collection[str]) -> str:
+    first_names = sorted(names)[:_MAX_LISTED]
+    return ", ".join(map(repr, first_names))
+
+
 def _describe_labels(labels: Collection[str]) -> str | None:
-    """Name what speaks against good pictures. Their labels are all alike, or all mean good."""
+    """Name the labels that suggest defects. Labels may differ only if all of them mean good."""
     if len(labels) > 1 and not _are_all_good(labels):
-        return ", ".join(map(repr, sorted(labels)[:_MAX_LISTED]))
+        return _quote_some(labels)
     return _name_defects(labels)
 
 
 def _describe_folders(names: Collection[str]) -> str | None:
-    """Name what speaks against good pictures. Their folders may have different names."""
+    """Name the folders that suggest defects. Here, different names alone do not suggest them."""
     good = [name for name in sorted(names) if read_verdict(name)]
     if 0 < len(good) < len(names):
         return f"others beside {good[0]!r}"

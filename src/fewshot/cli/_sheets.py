@@ -27,7 +27,11 @@ _Drawn = tuple[Picture, Overlay | None]
 def check_sheet(
     sheet: str, kind: Kind, files_in_use: Iterable[str], inputs: Iterable[str] = ()
 ) -> None:
-    """Refuse a sheet that cannot be saved, or would replace or become an input, before any work."""
+    """Refuse a sheet that cannot be saved, before any work is done.
+
+    The sheet must not replace one of the ``files_in_use``. It must not become a picture inside one
+    of the ``inputs`` either, because the next command would read it.
+    """
     from fewshot._storage import check_writable
 
     if kind is not IMAGES:

@@ -148,9 +148,11 @@ def _print_sheet(
     file_columns = set()
     if kind.are_files:
         columns["number"] = range(1, len(chosen) + 1)  # The pictures of --sheet have these numbers.
-    else:  # Under their own names, fit could take the files for the items.
-        cells = [cell for row in chosen for cell in row.cells.items()]
-        file_columns = {name for name, cell in cells if fewshot._sources.kind_of_files([cell])}
+    else:  # A column that names files is renamed, so that fit does not take it for the items.
+        for row in chosen:
+            for name, cell in row.cells.items():
+                if fewshot._sources.kind_of_files([cell]):
+                    file_columns.add(name)
 
     printer = CsvPrinter([pool], pool_rows, kind, list(columns), set_aside=file_columns)
     printer.print_header()
